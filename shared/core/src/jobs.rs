@@ -1,4 +1,6 @@
 //! Jobs: work that an operator starts on several nodes at once, and its status on each.
+//!
+//! Start at [`JobStatus`]. A node's *share* is its part of a job.
 
 use serde::{Deserialize, Serialize};
 
@@ -48,6 +50,7 @@ pub struct Progress {
     pub total: Option<u64>,
     /// The speed, in bytes a second.
     pub rate: Option<u64>,
+    /// The estimated time until the phase ends.
     pub left: Option<Duration>,
     /// The time since the job last made progress.
     pub still: Duration,
@@ -134,7 +137,7 @@ impl JobStatus {
 /// The result of an all-reduce job.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct JobResult {
-    /// The size of the tensors that were averaged.
+    /// The size of the tensors that were averaged, in bytes.
     pub bytes: u64,
     /// How long the exchange took.
     pub seconds: Duration,

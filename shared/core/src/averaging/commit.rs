@@ -11,6 +11,8 @@
 //! three-phase commit. Where the rule says to commit, a member becomes *prepared*, and it commits
 //! only on hearing that a quorum is prepared. Any later quorum then has a member that knows of the
 //! round.
+//!
+//! Start at [`rule`], and then [`Electorate::decide`].
 
 use std::collections::VecDeque;
 
@@ -63,7 +65,9 @@ pub enum Decision {
     /// Wait for more reports.
     Stay,
     Commit,
+    /// Stop listening to the lost peers, and report [`CommitState::Fenced`].
     Fence,
+    /// Report [`CommitState::Prepared`]. Only the three-phase rule decides this.
     Prepare,
     /// Abort the attempt, which nobody can have committed.
     Retry,
@@ -154,6 +158,7 @@ impl Electorate {
 #[derive(Clone, Debug)]
 pub(super) struct AttemptRecord {
     pub attempt: AttemptId,
+    /// The number of the ticket on which the member joined the attempt.
     pub ticket: u64,
     pub commit_state: CommitState,
     pub fault: Option<Fault>,

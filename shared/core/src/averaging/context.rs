@@ -1,4 +1,6 @@
 //! What the parts of the averaging machine share while they handle one input.
+//!
+//! Nearly every function of averaging takes a [`Context`], as `cx`.
 
 use std::collections::VecDeque;
 
@@ -29,6 +31,7 @@ pub(super) struct Context {
     pub loopback: VecDeque<Message>,
     /// The matchmakers' answers that have yet to be sent, each with its recipients.
     answers: Vec<(Vec<Ticket>, Answer)>,
+    /// The last number that [`Self::serial`] has given out.
     serial: u64,
 }
 
@@ -49,6 +52,7 @@ impl Context {
         }
     }
 
+    /// Queues a message: in `loopback` if it is for this agent, and otherwise as an output.
     pub fn send(&mut self, to: &NodeId, message: Message) {
         if to.name == self.node.name {
             self.loopback.push_back(message);
@@ -72,6 +76,7 @@ impl Context {
         }
     }
 
+    /// Sends the answers that [`Self::answer`] has queued.
     pub fn send_answers(&mut self) {
         for (tickets, answer) in std::mem::take(&mut self.answers) {
             let node = tickets[0].member.node.clone();

@@ -1,5 +1,6 @@
-//! Temporary bans of nodes that are up but unreliable: their lanes fail, or they flap. The bans
-//! back off exponentially.
+//! *Cuts*, the reasons why one node does not exchange with another, and the *bans* behind most of
+//! them. [`Bans`] avoids a node for a while if it is up but unreliable: its lanes fail, or it
+//! flaps. The bans back off exponentially.
 
 use std::collections::BTreeMap;
 
@@ -132,6 +133,8 @@ impl Bans {
         self.running.values().copied().min()
     }
 
+    /// Whether the failure detector suspects the node. Unlike with [`Cut::Silent`], it is not yet
+    /// down.
     pub fn is_silent(&self, node: &NodeName) -> bool {
         let state = self.records.get(node).and_then(|record| record.state);
         state == Some(NodeState::Suspect)
@@ -146,6 +149,7 @@ impl Bans {
         self.running.keys().filter_map(cut)
     }
 
+    /// Sets a node's ban, or lifts it if `ban` is `None`.
     fn ban(&mut self, node: &NodeName, ban: Option<(Cut, Moment)>) {
         self.records.entry(node.clone()).or_default().ban = ban;
         let before = match ban {

@@ -1,5 +1,7 @@
 //! The directory: this agent's view of which members are attached where, and of which node is each
 //! run's matchmaker.
+//!
+//! Start at [`Directory`]. Each agent fills it from the [`MemberList`]s that the others announce.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -18,6 +20,7 @@ pub struct MemberInfo {
     pub id: MemberId,
     pub name: MemberName,
     pub run: RunName,
+    /// A hash of the member's schema: its tensors' layout and its codec.
     pub fingerprint: Fingerprint,
     /// The last round that the member committed, or 0.
     pub round: u64,
@@ -29,12 +32,13 @@ pub struct MemberInfo {
     pub skipped: bool,
     #[serde(default)]
     pub role: MemberRole,
-    /// The size of the member's tensors.
+    /// The size of the member's tensors, in bytes.
     #[serde(default)]
     pub bytes: u64,
     /// The member's trainer is stopped, and nobody waits for it.
     #[serde(default)]
     pub frozen: bool,
+    /// The run's nodes that this member's node does not exchange with.
     #[serde(default)]
     pub cuts: Cuts,
     /// The state that the member holds, if it is a training member.
@@ -65,9 +69,12 @@ impl MemberInfo {
 #[serde(default)]
 pub struct MemberList {
     pub infos: Vec<MemberInfo>,
-    /// The serial of the last member that has attached.
+    /// The serial of the last member that has attached to this agent. A member with this serial or
+    /// a lower one that is missing from `infos` has left.
     pub issued: u64,
+    /// The records of the training runs that this node has had a member in.
     pub records: Vec<RunRecord>,
+    /// The newest checkpoint of each run that this node keeps.
     pub stored: Vec<StoredCheckpoint>,
 }
 
@@ -263,7 +270,8 @@ impl Directory {
         })
     }
 
-    /// Whether that member's node is not down, and has announced its member list since the member attached.
+    /// Whether that member's node is not down, and has announced its member list since the member
+    /// attached.
     pub fn has_announced_since(&self, member: &MemberId) -> bool {
         let entry = self.nodes.get(&member.node.name);
         entry

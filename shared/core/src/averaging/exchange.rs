@@ -3,6 +3,8 @@
 //!
 //! The driver moves the bytes. This module says which bytes, does the arithmetic, and tells from
 //! the byte counts who is holding things up.
+//!
+//! Start at [`Exchange`]. [`Reducer`] does the arithmetic, and [`Traffic`] holds the byte counts.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -15,12 +17,14 @@ use crate::tensor::{Chunk, Weights, weighted_mean};
 
 /// The size of one chunk from every member together, chosen to fit a core's own cache.
 const WORKING_SET: usize = 1 << 20;
+/// The smallest chunk size in bytes, however large the group.
 const MIN_CHUNK: usize = 16 << 10;
 
 /// One member's part in one attempt's all-reduce.
 #[derive(Clone, Debug)]
 pub struct Exchange {
     pub group: Arc<Group>,
+    /// This member's index in `group.participants`.
     pub rank: usize,
     /// A member of weight 0 sends no parts, whatever its tensors hold.
     pub weight: f64,
@@ -38,6 +42,7 @@ impl Exchange {
         &self.group.participants[rank].name
     }
 
+    /// The bytes of the flat buffer that the member of `rank` reduces.
     pub fn slice(&self, rank: usize) -> Range<usize> {
         self.group.participants[rank].slice.clone()
     }
@@ -82,6 +87,7 @@ impl Exchange {
         self.schema.layout.bytes() <= SMALL_BYTES
     }
 
+    /// The most bytes in one chunk, so that a chunk from every member fits [`WORKING_SET`].
     pub fn chunk_size(&self) -> usize {
         (WORKING_SET / self.group.participants.len().next_power_of_two()).max(MIN_CHUNK)
     }

@@ -18,7 +18,9 @@ pub enum FaultKind {
     NotJoined,
     /// A lane broke or stalled.
     Transfer,
+    /// A member's tensors hold NaN or infinity.
     NotFinite,
+    /// All members have weight 0, so there is no mean.
     ZeroWeights,
     /// The members' tensors differ in number, name, type or shape, or their codecs differ.
     Mismatch,

@@ -5,8 +5,9 @@ use std::collections::VecDeque;
 use super::{LastStep, Outcome, StepStatus};
 use crate::cluster::{Duration, Moment};
 
-/// The oldest steps are forgotten beyond this many, or this much gathered data.
+/// The oldest steps are forgotten beyond this many.
 const MAX_STEPS: usize = 256;
+/// The oldest steps are also forgotten beyond this many bytes of gathered data in all.
 const MAX_GATHERED: usize = 8 << 20;
 /// The most finished steps that are announced.
 const MAX_RECENT: usize = 8;
@@ -17,6 +18,7 @@ const RECENT: Duration = Duration::from_secs(600);
 #[derive(Default)]
 pub(super) struct History {
     steps: VecDeque<(StepStatus, Moment)>,
+    /// The bytes of gathered data in `steps`.
     gathered: usize,
 }
 

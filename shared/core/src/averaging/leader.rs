@@ -1,5 +1,7 @@
 //! Chooses the *leading state* of a training run: the one that the run continues from, among the
 //! states of its members and the checkpoints of its agents.
+//!
+//! Start at [`LeadingState::among`].
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -46,7 +48,8 @@ impl<'a> LeadingState<'a> {
             _ if is_own(&stored) => stored.is_later_than(held),
             _ if claims.iter().any(is_under_way) || held.includes(stored) => false,
             Resumes::Unfinished => !has_ended,
-            // Whoever brings a state of another run to one that has ended means to start from that.
+            // A member that brings a state of another run to a run that has ended means to start
+            // from its own state.
             Resumes::Always => !has_ended || stored.includes(held),
         };
         Some(match wins {

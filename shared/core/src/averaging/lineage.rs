@@ -27,6 +27,7 @@ pub struct Lineage {
     pub closing: bool,
     /// The voting rule. Without one, the run keeps no history, and the highest round leads.
     pub quorum: Option<Quorum>,
+    /// Which of the agents' checkpoints the member may start from.
     pub resumes: Resumes,
     /// A random number that identifies the trainer's process, so that a restarted agent recognises
     /// it.

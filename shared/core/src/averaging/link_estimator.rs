@@ -20,6 +20,7 @@ pub(super) struct Measurement {
     pub rate: u64,
     pub at: Moment,
     pub took: Duration,
+    /// How many other nodes took part.
     pub helpers: usize,
 }
 
@@ -27,6 +28,7 @@ pub(super) struct Measurement {
 #[derive(Default)]
 pub(super) struct LinkEstimator {
     pub latest: Option<Measurement>,
+    /// The link may have changed since `latest`, which therefore expires early.
     pub doubted: bool,
     /// The nodes that help with the measurement under way, and when it began.
     pub under_way: Option<(Vec<NodeId>, Moment)>,

@@ -1,4 +1,6 @@
 //! Decides when this node measures its link, and with which nodes. The driver does the measuring.
+//!
+//! Start at [`Context::measure_if_due`]. A *block* here is a few nodes that measure one another.
 
 use super::context::Context;
 use super::link_estimator::{MEASUREMENT_LIMIT, MIN_MEASURED_BYTES, Measurement};

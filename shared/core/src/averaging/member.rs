@@ -1,4 +1,6 @@
 //! A member: one attached trainer, and the state that outlasts each of its steps.
+//!
+//! [`MemberSpec`] is what the trainer asks for, and [`Member`] is what the agent keeps.
 
 use std::sync::Arc;
 
@@ -21,8 +23,11 @@ use crate::tensor::{Dtype, Layout};
 pub struct Resume {
     /// The member's former name, which it keeps if that is free.
     pub name: Option<MemberName>,
+    /// The last round that the member committed, or 0.
     pub round: u64,
+    /// The attempt that committed `round`.
     pub parent: Option<AttemptId>,
+    /// The member could not learn how an attempt ended, and has committed none since.
     pub behind: bool,
 }
 
@@ -42,9 +47,9 @@ pub struct MemberSpec {
     pub resume: Resume,
     /// The state that the member holds, if it is a training member.
     pub lineage: Option<Lineage>,
-    /// Lets the member continue below `min`: if it has a quorum or, where none is needed, once all
-    /// others have left or are frozen. A lost member does not count as having left, since it may be
-    /// on the other side of a partition.
+    /// The member may stay in the run when fewer than `min` members are left. It then continues if
+    /// it has a quorum or, where none is needed, once all others have left or are frozen. A lost
+    /// member does not count as having left, since it may be on the other side of a partition.
     pub may_remain: bool,
 }
 
@@ -74,7 +79,7 @@ impl MemberSpec {
         }
     }
 
-    /// The size of the member's tensors.
+    /// The size of the member's tensors, in bytes.
     pub fn bytes(&self) -> u64 {
         match self.role {
             MemberRole::Auxiliary => 0,
@@ -114,6 +119,7 @@ pub(super) struct Member {
     pub round: u64,
     /// The attempt that committed `round`.
     pub parent: Option<AttemptId>,
+    /// The line of the Moshpit grid that the member joins in its next round.
     pub grid_line: Option<GridLine>,
     /// When the member last had a group.
     pub grouped: Option<Moment>,
@@ -123,7 +129,9 @@ pub(super) struct Member {
     pub pause: Duration,
     /// The members of a group whose exchange failed since the last round, and whether each reduced.
     pub failed_with: Vec<(MemberName, bool)>,
+    /// The run's nodes that this member's node does not exchange with.
     pub cuts: Cuts,
+    /// The member's trainer is stopped or evicted, and nobody waits for it.
     pub frozen: bool,
     /// When the member committed `round`, and how long the exchange took.
     pub committed: Option<(Moment, Duration)>,
@@ -139,6 +147,7 @@ pub(super) struct Member {
     pub behind: bool,
     /// An operator has asked for a round, and the member has not stepped since.
     pub requested: bool,
+    /// How the member's latest attempts ended, for peers that ask late.
     pub attempt_log: AttemptLog,
     /// The last finished step, and when it ended.
     pub last: Option<(StepStatus, Moment)>,
@@ -247,6 +256,8 @@ impl Member {
         Ok(())
     }
 
+    /// Records a finished step: uses up its sequence number, and adopts its round if it committed
+    /// one.
     pub fn end_step(&mut self, now: Moment, status: StepStatus) {
         self.sequence = self.sequence.saturating_add(1);
         // Others must keep waiting for a follower: a round that it missed would undo its catching

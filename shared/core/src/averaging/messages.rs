@@ -1,4 +1,6 @@
 //! The messages between agents about averaging. Any message may be lost, delayed or repeated.
+//!
+//! Start at [`Message`].
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -20,7 +22,7 @@ use crate::tensor::{Fingerprint, Layout};
 pub enum Message {
     /// Member to matchmaker, repeated until answered.
     GroupRequest(Box<GroupRequest>),
-    /// Member to matchmaker.
+    /// Member to matchmaker: it no longer wants a group on that ticket.
     Withdraw { run: RunName, ticket: Ticket },
     /// Matchmaker to those members of one agent that get the same answer.
     Answer {
@@ -39,7 +41,8 @@ pub enum Message {
         #[serde(default)]
         codec: DenseCodec,
     },
-    /// Matchmaker to the agent of a voter that is away, repeated until its member list has the proxy.
+    /// Matchmaker to the agent of a voter that is away, repeated until that agent announces the
+    /// proxy.
     AskProxy(Box<ProxyRequest>),
     /// Member to its peers on one agent, on every change and repeated until the attempt is
     /// over.
@@ -73,9 +76,13 @@ pub struct GroupRequest {
     pub run: RunName,
     pub ticket: Ticket,
     pub name: MemberName,
+    /// A hash of the member's schema, which all members of a group must share.
     pub fingerprint: Fingerprint,
+    /// The size of the member's tensors, in bytes.
     pub bytes: usize,
+    /// See [`super::MemberSpec::target`].
     pub target: Option<usize>,
+    /// The smallest group that the member accepts now.
     pub min: usize,
     /// The last round that the member committed, or 0.
     pub round: u64,
@@ -104,11 +111,13 @@ pub struct GroupRequest {
     /// The node's bandwidth is being measured now.
     #[serde(default)]
     pub measuring: bool,
+    /// The run's nodes that the member's node does not exchange with.
     #[serde(default)]
     pub cuts: Cuts,
     /// The attempt that the member last committed.
     #[serde(default)]
     pub parent: Option<AttemptId>,
+    /// The line of the Moshpit grid that the member's last group sent it to.
     #[serde(default)]
     pub grid_line: Option<GridLine>,
     /// The time from the member's last group to the start of this step.
@@ -139,10 +148,12 @@ impl GroupRequest {
     }
 }
 
-/// A matchmaker's answer to a [`GroupRequest`].
+/// A matchmaker's answer to a [`GroupRequest`]. A group or a refusal closes the ticket, and a
+/// refusal fails the step.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Answer {
+    /// No group has started yet, and the ticket stays open.
     Pending(Pending),
     Group {
         group: Arc<Group>,
@@ -164,7 +175,9 @@ pub struct Pending {
     pub missing: Vec<MemberName>,
     /// When a group will start without them.
     pub starts_in: Option<Duration>,
+    /// The highest sequence number in the pool, which the member adopts.
     pub sequence: u64,
+    /// Why other members of the run were refused.
     pub warnings: Vec<String>,
     /// What the group waits for, if not just more members. It follows the words "waiting for".
     #[serde(default)]
@@ -180,6 +193,7 @@ pub struct Group {
     pub attempt: AttemptId,
     /// The round that committing this attempt completes.
     pub round: u64,
+    /// The highest sequence number among the candidates, which all members adopt.
     pub sequence: u64,
     /// The members. An index here is a member's *rank*, and sums are taken in this order.
     pub participants: Vec<Participant>,
@@ -199,6 +213,7 @@ pub struct Group {
 pub struct Participant {
     pub ticket: Ticket,
     pub name: MemberName,
+    /// The member was triggered and had its tensors when the group formed.
     pub ready: bool,
     /// The bytes of the flat buffer that this member reduces.
     pub slice: Range<usize>,

@@ -9,6 +9,7 @@ use crate::cluster::Duration;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct StepOptions {
+    /// The member's weight in the mean. At 0 it receives the mean, and adds nothing to it.
     pub weight: f64,
     /// A hard deadline, which bounds every stage.
     pub timeout: Option<Duration>,
@@ -17,6 +18,7 @@ pub struct StepOptions {
     pub trainer_timeout: Option<Duration>,
     /// The time until a group should start, even if it is not full.
     pub scheduled_in: Option<Duration>,
+    /// A failed attempt leads to a new search for a group, and does not end the step.
     pub allow_retries: bool,
     /// The step waits for a trigger. Otherwise it starts triggered, with its tensors in place.
     pub require_trigger: bool,

@@ -1,8 +1,11 @@
 //! Splits the flat buffer into one slice for each reducer, according to the nodes' bandwidths.
+//!
+//! [`shares`] gives each node its fraction, and [`slices`] turns fractions into ranges of bytes.
 
 use std::ops::Range;
 
-/// Up to this size one member reduces everything: the cost is in messages, not bytes.
+/// One member reduces all of a buffer of up to this many bytes, whose cost is in messages and not
+/// in bytes.
 pub(super) const SMALL_BYTES: usize = 64 << 10;
 /// The alignment of slices: a cache line, so that no slice starts inside an element.
 const ALIGN: usize = 64;
@@ -16,6 +19,7 @@ pub(super) struct Site {
     pub contributors: usize,
     /// The number of members that may reduce.
     pub reducers: usize,
+    /// The link's speed in bytes a second, if it is known.
     pub bandwidth: Option<u64>,
 }
 
@@ -43,6 +47,7 @@ pub(super) fn shares(sites: &[Site]) -> Vec<f64> {
                 _ => ((time * speed - site.contributors as f64) / cost(site)).max(0.0),
             })
     };
+    // Bisect for the shortest time in which the sites can reduce the whole buffer between them.
     let mut short = 0.0;
     let mut enough = total as f64 / speeds.iter().copied().fold(f64::MAX, f64::min);
     for _ in 0..128 {

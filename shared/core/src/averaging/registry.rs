@@ -2,6 +2,8 @@
 //!
 //! The records outlast the trainers and, on disk, the agent. So a run that has lost members knows
 //! how far it had come, and which of those members cannot be continuing it elsewhere.
+//!
+//! Start at [`RunRegistry`]. A *slot* is one voter's entry in a record: see [`VoterSlot`].
 
 use std::collections::BTreeMap;
 
@@ -11,7 +13,7 @@ use crate::cluster::{Duration, MemberId, MemberName, Moment, Position, RunName, 
 /// The most records that are kept. Beyond that, a run without members here is forgotten: one that
 /// has ended if there is any, and the oldest.
 pub const MAX_RECORDS: usize = 32;
-/// How long an agent that starts waits for the trainers that may have outlived the last one.
+/// How long a restarted agent waits for the trainers of its last incarnation to attach again.
 const REATTACH_WAIT: Duration = Duration::from_secs(3);
 /// How long a departed member's slot is held, so that members which all die at once keep their
 /// votes.
@@ -25,6 +27,7 @@ pub const SAVE_LIMIT: Duration = Duration::from_secs(2);
 pub(super) struct RunRegistry {
     /// The records, ordered by when a member last attached, the latest last.
     records: Vec<RunRecord>,
+    /// The newest checkpoint of each run that this node keeps.
     pub stored: Vec<StoredCheckpoint>,
     /// Until when each slot is held for its trainer, or for a successor.
     held: BTreeMap<MemberId, Moment>,

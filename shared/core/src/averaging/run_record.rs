@@ -1,4 +1,7 @@
 //! The record that an agent stores and announces for each training run.
+//!
+//! Start at [`RunRecord`]. A *voter* is a member of the last committed round, whose vote counts
+//! towards the next round's quorum.
 
 use serde::{Deserialize, Serialize};
 
@@ -31,6 +34,7 @@ pub struct RunRecord {
 /// slot is empty, but only one can hold its proxy.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Proxy {
+    /// The node whose votes are granted.
     pub of: NodeName,
     /// The proxy is valid for the round that follows this position.
     pub after: Position,

@@ -23,6 +23,7 @@ pub struct SchemaOutline {
 }
 
 impl Schema {
+    /// A hash of the layout and the codec, by which agents compare schemas without sending them.
     pub fn fingerprint(&self) -> Fingerprint {
         match self.codec {
             DenseCodec::None => self.layout.fingerprint(),

@@ -1,4 +1,6 @@
 //! A member's side of matchmaking: asking the run's matchmaker for a group until it has one.
+//!
+//! Start at [`Search::advance`].
 
 use std::sync::Arc;
 
@@ -27,6 +29,7 @@ pub(super) struct Search {
 }
 
 impl Search {
+    /// Begins a search on a new ticket. It sends its first request after the backoff `pause`.
     pub fn new(cx: &mut Context, run: &RunName, member: &MemberId, pause: Duration) -> Self {
         Self {
             run: run.clone(),
@@ -87,6 +90,7 @@ impl Search {
         self.ask_at = now.max(self.not_before);
     }
 
+    /// Tells the matchmaker, if one was asked, to close the ticket.
     pub fn withdraw(&self, cx: &mut Context) {
         if let Some(matchmaker) = &self.matchmaker {
             let run = self.run.clone();

@@ -1,4 +1,6 @@
 //! The status of steps and members, as trainers and the console see it.
+//!
+//! [`Status`] is the root: it has a [`MemberStatus`] for each member, which has a [`StepStatus`].
 
 use std::fmt;
 
@@ -151,13 +153,16 @@ pub struct StepStatus {
     pub node: NodeName,
     pub member: MemberName,
     pub stage: Stage,
+    /// The members that hold the step up. `wait` says what is wanted of them.
     pub waiting_for: Vec<MemberName>,
     pub wait: Option<Wait>,
+    /// How the step ended, or `None` while it is under way.
     pub outcome: Option<Outcome>,
     pub weight: f64,
     pub triggered: bool,
     /// The trainer has handed over the tensors.
     pub loaded: bool,
+    /// An exchange has begun, so the weight and the scheduled time are fixed.
     pub began_allreduce: bool,
     pub allow_retries: bool,
     /// The number of attempts that failed.
@@ -170,7 +175,9 @@ pub struct StepStatus {
     /// The time until the step times out. Without `has_deadline`, progress extends this, and a wait
     /// for a quorum has no limit.
     pub time_left: Option<Duration>,
+    /// The step or its trainer has a timeout, which progress does not extend.
     pub has_deadline: bool,
+    /// The time until a group should start, even if it is not full.
     pub scheduled_in: Option<Duration>,
     /// The bytes sent and received in the latest attempt.
     pub bytes_moved: u64,
@@ -213,21 +220,25 @@ pub struct MemberStatus {
     pub id: MemberId,
     pub name: MemberName,
     pub run: RunName,
-    /// The size of the member's tensors.
+    /// The size of the member's tensors, in bytes.
     pub bytes: u64,
     /// The last round that the member committed, or 0.
     pub round: u64,
+    /// The time since the member committed `round`.
     pub round_ago: Option<Duration>,
     /// How long that round's exchange took.
     pub round_seconds: Option<Duration>,
-    /// The member could not learn how an attempt ended, and has committed none since.
+    /// The member *may* have missed a round: it could not learn how an attempt ended, and has
+    /// committed none since. Compare `missed_rounds`.
     pub behind: bool,
-    /// Others have committed rounds that this member has not.
+    /// The member is *known* to have missed rounds: others announce later ones than its own.
     #[serde(default)]
     pub missed_rounds: bool,
     /// An operator has asked the member to average, and it has not stepped since.
     pub requested: bool,
+    /// The step under way.
     pub step: Option<StepStatus>,
+    /// The last step that has finished.
     pub last: Option<LastStep>,
     #[serde(default)]
     pub role: MemberRole,
@@ -252,11 +263,11 @@ pub struct MemberStatus {
     /// The state that the member holds, if it is a training member.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lineage: Option<Lineage>,
-    /// The codec, if this is a sharing member. A cluster state lists those beside averaging's
-    /// members.
+    /// Set only for a member of a sharing run, to the name of its codec. A cluster state lists such
+    /// members beside averaging's. This has nothing to do with `share`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub shares: Option<String>,
-    /// The fewest members that this one continues with when others leave.
+    /// The smallest group, this member included, that it continues in when others leave.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub needs: Option<usize>,
 }

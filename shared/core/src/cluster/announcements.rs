@@ -1,4 +1,6 @@
 //! Announcements: the soft state that a node gossips about itself, kept in memory until it expires.
+//!
+//! Each agent keeps an [`AnnouncementTable`]. Start at [`AnnouncementTable::merge`].
 
 use std::collections::BTreeMap;
 
@@ -65,6 +67,7 @@ impl<B: Clone> Received<B> {
 /// The newest announcement of each node on each topic.
 pub struct AnnouncementTable<B> {
     nodes: BTreeMap<NodeName, BTreeMap<Topic, Received<B>>>,
+    /// The number of announcements, over all nodes.
     len: usize,
 }
 

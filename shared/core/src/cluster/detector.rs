@@ -3,6 +3,9 @@
 //! A *watched* peer exchanges heartbeats with this node, and is judged within seconds. Any other
 //! peer is judged by the age of its announcements, which come more rarely. A silent peer is first
 //! suspect, and then down.
+//!
+//! The driver reports signs of life with [`Detector::heard`], calls [`Detector::tick`] regularly,
+//! and takes the changes from [`Detector::poll`].
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -33,7 +36,9 @@ impl NodeState {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Silence {
     Unexplained,
+    /// Its port still opens, so the machine is up and the agent is stopped.
     Frozen,
+    /// Its port is silent too, so the machine is unreachable or powered down.
     CutOff,
 }
 
@@ -58,7 +63,9 @@ impl Silence {
 pub struct DetectorConfig {
     /// How often heartbeats are sent, and the longest that the caller leaves between ticks.
     pub heartbeat: Duration,
+    /// The silence after which a watched peer is suspect.
     pub suspect_after: Duration,
+    /// The silence after which a watched peer is down.
     pub down_after: Duration,
 }
 

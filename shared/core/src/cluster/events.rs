@@ -14,6 +14,7 @@ pub enum Level {
 }
 
 impl Level {
+    /// Whether this is as serious as `least`. The variants are not declared in that order.
     pub fn is_at_least(self, least: Self) -> bool {
         self == least || self == Self::Error || least == Self::Info
     }

@@ -1,4 +1,6 @@
 //! A machine's hardware readings. Sizes are in bytes, and rates in bytes a second.
+//!
+//! Start at [`Readings`].
 
 use serde::{Deserialize, Serialize};
 
@@ -41,7 +43,7 @@ pub struct Disk {
     /// How fast the disk is filling, if it has done so steadily for half a minute.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fill_rate: Option<u64>,
-    /// How long the disk has not answered. The other figures are from before that.
+    /// How long the disk has not answered. The other figures are from before it hung.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub hung_for: Option<Duration>,
 }

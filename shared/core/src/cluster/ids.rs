@@ -1,5 +1,8 @@
 //! Names and ids. Each is validated when it is parsed, so any value of these types is safe to show
 //! and to use in a path.
+//!
+//! A *name*, such as [`NodeName`], is chosen by people and outlasts restarts. An *id*, such as
+//! [`MemberId`], is handed out by one incarnation of an agent.
 
 use std::fmt;
 use std::str::FromStr;
@@ -76,6 +79,7 @@ macro_rules! name {
     };
 }
 
+/// Whether `text` has the form of a node's name, a store's name or a job's id.
 fn is_word(text: &str) -> bool {
     text.len() <= 64
         && text.starts_with(|c: char| c.is_ascii_alphanumeric())

@@ -1,6 +1,8 @@
 //! An agent's log of its members: how long their rounds took, how they left, and the faults that
 //! were theirs. Every `at` is the agent's uptime, so that nothing here changes while nothing
 //! happens.
+//!
+//! Start at [`MemberLog`].
 
 use std::collections::VecDeque;
 
@@ -23,8 +25,9 @@ pub struct RoundTiming {
     pub round: u64,
     /// The time from the end of the member's last step until it handed over its tensors.
     pub compute: Duration,
-    /// The time from then until the last of its peers had done so.
+    /// The time from the handover until the last of its peers had handed over too.
     pub wait: Duration,
+    /// The time that the exchange took.
     pub transfer: Duration,
 }
 
@@ -72,6 +75,7 @@ pub struct Departure {
     pub member: MemberName,
     /// The trainer exited without closing the member.
     pub vanished: bool,
+    /// The member had committed at least one round.
     #[serde(default)]
     pub had_rounds: bool,
     pub at: Duration,
@@ -82,6 +86,7 @@ pub struct Departure {
 pub struct Eviction {
     pub run: RunName,
     pub member: MemberName,
+    /// The operator who evicted the member.
     pub by: String,
 }
 
@@ -156,6 +161,7 @@ impl MemberLog {
         }
     }
 
+    /// Adds a round's timing, and drops any of the same or a later round.
     pub fn record(&mut self, run: &RunName, member: &MemberName, timing: RoundTiming) {
         let is_its = |timed: &&mut MemberTimings| (&timed.run, &timed.member) == (run, member);
         if let Some(timed) = self.timed.iter_mut().find(is_its) {

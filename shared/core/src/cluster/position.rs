@@ -3,6 +3,9 @@
 //! A history is a chain of rounds. It *branches* when the run continues from a state that may not
 //! be its newest, as after a restart from a checkpoint. The branches that lead to a state are
 //! enough to tell whether another state is one of its ancestors.
+//!
+//! Start at [`Position`]. [`Position::includes`] tests ancestry, and [`Position::is_later_than`]
+//! says which of two states the run prefers.
 
 use std::sync::Arc;
 

@@ -1,5 +1,7 @@
 //! Records: signed facts that every agent keeps on disk, as a last-writer-wins map. A signer's
 //! right to write is checked before a record gets here.
+//!
+//! Start at [`RecordSet::merge`].
 
 use std::collections::BTreeMap;
 

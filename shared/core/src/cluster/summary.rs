@@ -1,4 +1,6 @@
 //! What a node announces about itself, and the roles that a key can have.
+//!
+//! Start at [`NodeSummary`].
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -38,6 +40,7 @@ pub struct NodeSummary {
     /// The nodes that relay to this one. It is `None` unless some node has failed to dial it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub relays: Option<Vec<NodeName>>,
+    /// The agent's release of zwerm.
     pub version: String,
     pub host: String,
     pub pid: u32,
@@ -56,6 +59,7 @@ pub struct NodeSummary {
     pub traffic: Option<Traffic>,
     /// The node knows that it is drained, and takes no new work.
     pub drained: bool,
+    /// What is wrong with the files of the node's state folder.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub state_faults: Vec<StateFault>,
 }

@@ -1,4 +1,6 @@
 //! Text for people: making remote text safe to show, and the wording of lists and counts.
+//!
+//! Any text from a peer, a trainer or a file goes through [`clean`] before it is shown.
 
 use std::borrow::Cow;
 use std::fmt::Display;
@@ -10,7 +12,8 @@ const MAX_LISTED: usize = 6;
 
 /// The prefixes of a token, a credential and an authority key.
 pub const SECRET_PREFIXES: [&str; 3] = ["zwerm1-", "zwerm-credential1-", "zwerm-authority1-"];
-/// The least length that counts as a secret: longer than any name, and shorter than any secret.
+/// The fewest characters after a prefix that count as a secret: more than any name has, and fewer
+/// than any secret.
 const SHORTEST_SECRET: usize = 65;
 
 /// Leaves only the prefix of each secret, for text that may quote one given in the wrong place.

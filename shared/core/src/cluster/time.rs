@@ -1,4 +1,6 @@
 //! Time as one node sees it. Moments never leave a node; messages carry durations.
+//!
+//! A [`Moment`] is a reading of the clock, and a [`Duration`] the time between two.
 
 use std::fmt;
 use std::ops::{Add, Mul, Sub};

@@ -1,4 +1,6 @@
 //! The traffic on a node's lanes, its history as another node has heard it, and probed link speeds.
+//!
+//! These are [`Traffic`], [`Throughput`] and [`Links`], in that order.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -8,6 +10,7 @@ use super::{Duration, NodeName};
 
 /// How far back a history of throughput reaches.
 pub const HISTORY: Duration = Duration::from_secs(300);
+/// The most intervals in a history. The oldest go first.
 const MAX_INTERVALS: usize = 150;
 /// The shortest interval in a history.
 const SHORTEST: Duration = Duration::from_secs(1);
@@ -32,7 +35,7 @@ pub struct Traffic {
 pub struct Throughput(VecDeque<(f32, Option<f32>)>);
 
 impl Throughput {
-    /// Adds the interval between two readings, and returns true, unless it is too short.
+    /// Adds the interval between two readings, unless it is too short. Returns whether it did.
     pub fn extend(&mut self, before: &Traffic, now: &Traffic) -> bool {
         let seconds = now.at - before.at;
         if seconds < SHORTEST {
@@ -59,11 +62,13 @@ impl Throughput {
         }
     }
 
+    /// The time that the history covers.
     pub fn length(&self) -> Duration {
         let seconds = self.0.iter().map(|(seconds, _)| f64::from(*seconds));
         seconds.sum::<f64>().into()
     }
 
+    /// The bytes a second in the newest interval, if they are known.
     pub fn latest(&self) -> Option<f64> {
         self.0.back()?.1.map(f64::from)
     }
@@ -100,10 +105,11 @@ pub struct Links(pub BTreeMap<NodeName, LinkRate>);
 /// The result of probing the link to one node.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct LinkRate {
-    /// The bytes a second to that node. Here and in `from`, 0 means that no lane could be opened.
+    /// The bytes a second to that node, or 0 if no lane could be opened.
     pub to: u64,
+    /// The bytes a second from that node, or 0 if no lane could be opened.
     pub from: u64,
-    /// The prober's uptime at the time.
+    /// The uptime of the probing agent when it probed.
     pub at: Duration,
 }
 

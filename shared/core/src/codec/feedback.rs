@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use crate::tensor::Chunk;
 
-/// One bf16 for each value that was sent. It is kept by chunk, since the next round may cut the
-/// buffer elsewhere, or cover other parts of it.
+/// The error of each value that was sent, as a bf16. Errors are kept by their range in the flat
+/// buffer, since the next round may cut the buffer into other chunks, or cover other parts of it.
 #[derive(Debug, Default)]
 pub struct Residuals {
     /// By the chunk's first byte. No two overlap.
@@ -34,6 +34,7 @@ impl Residuals {
         errors
     }
 
+    /// Stores the errors of a chunk, which must overlap no other that is stored.
     pub fn keep(&mut self, chunk: &Chunk, errors: Vec<u16>) {
         self.pieces
             .insert(chunk.range.start, (chunk.clone(), errors));

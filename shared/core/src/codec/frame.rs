@@ -2,12 +2,16 @@
 //!
 //! Every codec's output travels in frames, so a reader needs to know nothing of the codec. A chunk
 //! that no codec applies to travels bare, so that it can be sent from where it lies.
+//!
+//! [`write`] makes a frame, and [`payload`] opens one.
 
 use crate::tensor::Chunk;
 
+/// The size of the length that starts a frame, in bytes.
 pub const PREFIX: usize = 4;
-/// The most that a codec may add to each value, which is taken as at least an f32, and to a chunk.
+/// The most bytes that a codec may add to each value, which counts as at least an f32.
 const MAX_OVERHEAD_PER_VALUE: usize = 3;
+/// The most bytes that a codec may add to a chunk, beyond those for each value.
 const MAX_OVERHEAD_PER_CHUNK: usize = 8;
 
 /// A frame that is too long, is cut short, or holds what its codec cannot have written.
@@ -43,6 +47,7 @@ pub fn size(prefix: [u8; PREFIX], chunk: &Chunk) -> Result<usize, Malformed> {
     }
 }
 
+/// The payload of a whole frame. Fails if the prefix does not match its length.
 pub fn payload(frame: &[u8]) -> Result<&[u8], Malformed> {
     match frame.split_first_chunk() {
         Some((prefix, payload)) if u32::from_le_bytes(*prefix) as usize == payload.len() => {

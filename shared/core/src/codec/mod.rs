@@ -18,12 +18,14 @@ pub use self::feedback::Residuals;
 pub use self::sparse::{Contribution, Packet, PublicCopy, SparseCodec};
 use crate::cluster::clean;
 
+/// Any codec, as a sharing run chooses it. Averaging takes only a [`DenseCodec`].
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Codec {
     Dense(DenseCodec),
     Sparse(SparseCodec),
 }
 
+/// Why a text does not name a codec.
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum CodecError {
     #[error("there is no codec \"{0}\": choose {known}", known = choices(DenseCodec::names()))]
@@ -53,10 +55,12 @@ impl Codec {
         self.public_copy() != PublicCopy::Compared
     }
 
+    /// Whether a member keeps a copy of its tensors as its neighbours last saw them.
     pub fn has_public_copy(self) -> bool {
         self.public_copy() != PublicCopy::None
     }
 
+    /// Whether the members mix those copies in place of the tensors, as CHOCO does.
     pub fn mixes_public_copies(self) -> bool {
         self.public_copy() == PublicCopy::Mixed
     }
@@ -114,7 +118,7 @@ fn parse_number(word: &str, codec: &str) -> Result<f64, CodecError> {
     number.ok_or_else(|| CodecError::BadNumber(clean(codec)))
 }
 
-/// Such as `a, b or c`.
+/// Words `names` as `a, b or c`.
 fn choices(names: impl Iterator<Item = &'static str>) -> String {
     let mut names: Vec<_> = names.collect();
     let last = names.pop().unwrap_or_default();

@@ -1,4 +1,6 @@
 //! Puts each symptom under its cause, so that one cause is reported once.
+//!
+//! Start at [`fold`].
 
 use super::FindingKind::{self, *};
 use super::{Finding, Severity};

@@ -1,4 +1,6 @@
 //! The checkpoints that the agents keep, and findings about those that failed or were set aside.
+//!
+//! [`ClusterState::checkpoints`] lists them, and [`findings`] diagnoses them.
 
 use std::collections::BTreeMap;
 
@@ -34,6 +36,7 @@ impl ClusterState {
     }
 }
 
+/// A finding for each failed checkpoint, and one for each run that has a state set aside.
 pub(super) fn findings(cluster: &ClusterState) -> Vec<Finding> {
     let aside = cluster
         .checkpoints()

@@ -1,4 +1,6 @@
 //! The cluster as one agent sees it. The UI, `--json` and the diagnosis all read this.
+//!
+//! Start at [`ClusterState`], which has a [`NodeInfo`] for each node.
 
 use std::collections::BTreeMap;
 
@@ -18,11 +20,13 @@ use crate::training::{self, Curve};
 /// All that one agent knows of the cluster at one moment.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ClusterState {
+    /// The cluster's name.
     pub cluster: String,
     /// The agent whose view this is.
     pub via: NodeName,
     /// Every node of the roster.
     pub nodes: Vec<NodeInfo>,
+    /// The graphs that operators have set for sharing runs.
     #[serde(default)]
     pub graphs: Vec<StoredGraph>,
     /// Each sharing run's spread, as far back as the viewing agent has seen.
@@ -48,8 +52,10 @@ pub struct NodeInfo {
     /// The time since the node was last heard, or `None` if it has not been since the viewing agent
     /// started.
     pub silent_for: Option<Duration>,
+    /// The latest start of the node's agent that the viewing agent knows of.
     pub incarnation: Option<Incarnation>,
     pub summary: Option<NodeSummary>,
+    /// How long ago `summary` was true.
     pub summary_age: Option<Duration>,
     #[serde(default)]
     pub averaging: averaging::Status,
@@ -82,6 +88,7 @@ pub struct NodeInfo {
     #[serde(default)]
     #[serde(rename = "logbook")]
     pub member_log: MemberLog,
+    /// The results of the node's latest link probes.
     #[serde(default)]
     pub links: Links,
     /// The history of the traffic in `summary`, as far back as the viewing agent has seen.
@@ -198,13 +205,15 @@ impl ClusterState {
         rates
     }
 
-    /// The nodes that are not down. What the others last said no longer holds.
+    /// The nodes that are not down, so including suspect ones. What a node that is down last
+    /// announced no longer holds.
     pub fn live(&self) -> impl Iterator<Item = &NodeInfo> {
         self.nodes
             .iter()
             .filter(|node| node.state != NodeState::Down)
     }
 
+    /// The nodes that are up. Unlike [`Self::live`], this leaves out suspect ones.
     pub fn up(&self) -> impl Iterator<Item = &NodeInfo> {
         self.nodes.iter().filter(|node| node.state == NodeState::Up)
     }

@@ -5,9 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::{ClusterState, Finding, FindingKind, NodeInfo, Severity};
 use crate::cluster::{Duration, NodeName, NodeSummary, list};
 
-/// A clock counts as right within this much of the median.
+/// A clock counts as right within this many seconds of the median.
 const CLOCK_SLACK: f64 = 5.0;
 
+/// A note for each aspect in which the nodes that are up differ.
 pub(super) fn findings(cluster: &ClusterState) -> Vec<Finding> {
     let summaries = cluster.up().filter_map(|n| Some((n, n.summary.as_ref()?)));
     let nodes: Vec<_> = summaries.collect();
@@ -64,6 +65,7 @@ fn minority<'a>(
     (!groups.is_empty()).then(|| finding.with_severity(Severity::Note).on(nodes))
 }
 
+/// A finding that names the nodes whose wall clocks are off.
 fn clocks(cluster: &ClusterState) -> Option<Finding> {
     let offset = |node: &NodeInfo| Some((cluster.clock_offset(node)?, node.name.clone()));
     let mut offsets: Vec<_> = cluster.up().filter_map(offset).collect();

@@ -12,6 +12,7 @@ const REMEMBERED: Duration = Duration::from_secs(86_400);
 /// Trainers that exited within this time of a run's last one are reported with it.
 const TOGETHER: Duration = Duration::from_secs(600);
 
+/// At most one finding for each run, from the departures in the live nodes' member logs.
 pub(super) fn findings(cluster: &ClusterState, runs: &[Run]) -> Vec<Finding> {
     let mut by_run = BTreeMap::<_, Vec<_>>::new();
     for node in cluster.live() {

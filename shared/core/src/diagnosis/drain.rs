@@ -1,4 +1,6 @@
 //! What a node is working on, and what it would cost to drain it.
+//!
+//! [`NodeInfo::work`] gives the first, and [`ClusterState::cost_of_draining`] the second.
 
 use std::collections::BTreeSet;
 

@@ -9,6 +9,8 @@ const MAX_DESCRIBED: usize = 3;
 /// A node that is up may be silent this long between two heartbeats.
 const NORMAL_SILENCE: Duration = Duration::from_millis(1_500);
 
+/// Adds the state of the finding's first nodes to its evidence and, if it is about a wait, what the
+/// run's steps wait for.
 pub(super) fn complete(cluster: &ClusterState, runs: &[Run], finding: &mut Finding) {
     let run = finding.run.as_ref();
     let nodes = finding.nodes.iter().filter_map(|name| cluster.node(name));

@@ -1,4 +1,6 @@
 //! The finding: one diagnosed problem, with its evidence and its remedies.
+//!
+//! Start at [`Finding`].
 
 use serde::Serialize;
 
@@ -103,6 +105,7 @@ pub struct Finding {
     pub text: String,
     /// What was measured.
     pub evidence: Vec<String>,
+    /// What to do, as a sentence for people. `actions` has the commands.
     pub remedy: String,
     /// The commands that may help, its effects' included, the least harmful first.
     pub actions: Vec<Remedy>,
@@ -162,8 +165,8 @@ impl Finding {
         self
     }
 
-    /// Adds the effects' actions, and sorts all by how harmful they are. One key or a script takes
-    /// the first, so that is never one that could do harm.
+    /// Adds the effects' actions, and sorts all by how harmful they are. A key of the UI or a
+    /// script runs the first, so a harmless one is added if there is none.
     pub(super) fn rank_actions(&mut self) {
         for effect in &mut self.effects {
             effect.rank_actions();

@@ -1,4 +1,6 @@
 //! A view of one sharing run in the cluster state: its graph, and who occupies each vertex.
+//!
+//! Start at [`RunGraph`], which [`ClusterState::run_graph`] builds.
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
@@ -17,6 +19,7 @@ const SHORT_WAIT: Duration = Duration::from_millis(500);
 #[derive(Clone, Copy)]
 pub struct GraphMember<'a> {
     pub node: &'a NodeInfo,
+    /// The run's status on the member's node.
     pub run: &'a RunStatus,
     pub status: &'a MemberStatus,
 }
@@ -83,10 +86,12 @@ impl<'a> RunGraph<'a> {
         self.members.iter().filter(|member| !member.is_lost())
     }
 
+    /// Whether the run's wait for its first members is over.
     pub fn has_begun(&self) -> bool {
         self.live().any(|member| member.run.started)
     }
 
+    /// The latest round that any live member has completed.
     pub fn round(&self) -> u64 {
         self.live()
             .map(|member| member.status.round)
@@ -111,6 +116,7 @@ impl<'a> RunGraph<'a> {
             .collect()
     }
 
+    /// The run's graph now, including any vacant vertices.
     pub fn graph(&self) -> Graph {
         self.drawn(&self.topology())
     }

@@ -1,4 +1,6 @@
 //! Findings about a machine: its disks, its GPUs, its memory and the agent's descriptors.
+//!
+//! Start at [`of_readings`], which diagnoses one node.
 
 use std::collections::BTreeMap;
 
@@ -9,10 +11,13 @@ use crate::cluster::{Disk, Duration, Gpu, Gpus, NodeName, Readings, count, list,
 const NEARLY_FULL: (f64, u64) = (0.1, 10_000_000_000);
 /// The same limits for a disk that is full.
 const FULL: (f64, u64) = (0.01, 100_000_000);
+/// A disk is nearly out of inodes when less than this share of them is free.
 const FEW_INODES: f64 = 0.02;
 /// A disk that will be full this soon is a finding.
 const SOON: Duration = Duration::from_secs(600);
+/// Memory is low when less than this share of it is free.
 const LITTLE_MEMORY: f64 = 0.03;
+/// An agent is low on file descriptors when it uses this share of its limit.
 const MOST_DESCRIPTORS: f64 = 0.9;
 
 /// The findings of all machines. Agents that share a machine report its faults once.

@@ -1,9 +1,13 @@
 //! The jobs of a cluster state, and findings about those that have stalled or were interrupted.
+//!
+//! [`ClusterState::shares`] lists them, and [`findings`] diagnoses them. A *share* is one node's
+//! part of a job.
 
 use super::{ClusterState, Finding, FindingKind, Remedy, Severity};
 use crate::cluster::{Duration, NodeState};
 use crate::jobs::{JobState, JobStatus};
 
+/// A job that has made no progress for this long is a finding.
 const LONG_STANDSTILL: Duration = Duration::from_secs(10);
 
 impl ClusterState {
@@ -19,6 +23,7 @@ impl ClusterState {
     }
 }
 
+/// A finding for each share that has stalled, and for a node's newest if that was interrupted.
 pub(super) fn findings(cluster: &ClusterState) -> impl Iterator<Item = Finding> {
     let finding = |job: &JobStatus, is_newest: bool| {
         let id = &job.id;

@@ -1,4 +1,6 @@
 //! Findings about broken links between nodes that are up.
+//!
+//! Start at [`cuts`]. A *cut* is a pair of nodes that cannot exchange with each other.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -6,12 +8,13 @@ use super::{ClusterState, Finding, FindingKind, NodeInfo, Remedy};
 use crate::averaging::{Cut, MemberRole};
 use crate::cluster::{Duration, NodeName, NodeState, list};
 
-/// After this much silence, every node that has lost a node has announced so. That node's own
-/// summary is then fresh only if others have passed it on.
+/// The silence after which every node that has lost a node has announced so. If the silent node's
+/// summary is still fresh then, other nodes must be passing it on.
 const SETTLED: Duration = Duration::from_secs(7);
 /// How long a failed probe stays a finding.
 const RECENT_PROBE: Duration = Duration::from_secs(600);
 
+/// The nodes that `node` sends heartbeats to, and counts as down.
 fn unheard(node: &NodeInfo) -> &[NodeName] {
     (node.summary.as_ref()).map_or(&[], |summary| &summary.unheard)
 }
@@ -74,6 +77,7 @@ pub(super) fn cuts(cluster: &ClusterState) -> Vec<Finding> {
     findings
 }
 
+/// One finding for all the recent probes that moved no bytes between two nodes that are up.
 fn failed_probes(cluster: &ClusterState) -> Option<Finding> {
     let probes = cluster.link_rates().into_iter();
     let failed =
@@ -91,6 +95,7 @@ fn failed_probes(cluster: &ClusterState) -> Option<Finding> {
     (!pairs.is_empty()).then_some(finding)
 }
 
+/// The finding for a cut between `node` and each of `others`.
 fn finding(node: &NodeName, cut: Cut, others: BTreeSet<&NodeName>) -> Finding {
     let named = list(&others);
     let (kind, text, remedy) = match cut {

@@ -1,5 +1,7 @@
 //! Converts the status of sharing members to averaging's types, so that every list of runs, members
 //! and steps includes them.
+//!
+//! Start at [`NodeInfo::with_sharing_listed`].
 
 use super::NodeInfo;
 use crate::averaging::{

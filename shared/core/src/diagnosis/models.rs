@@ -1,5 +1,7 @@
 //! A view of the served models in the cluster state, each with its servers, capacities and
 //! requests.
+//!
+//! Start at [`ServedModel`], which [`ClusterState::model`] builds.
 
 use std::collections::BTreeSet;
 
@@ -72,6 +74,7 @@ impl ClusterState {
 }
 
 impl ServedModel<'_> {
+    /// The model's dimensions, once a server knows them. One that takes requests is preferred.
     pub fn shape(&self) -> Option<&Shape> {
         let known = self.servers.iter().filter(|server| server.shape.is_some());
         known.min_by_key(|s| !s.state.serves())?.shape.as_ref()
@@ -107,6 +110,7 @@ impl ServedModel<'_> {
         if least > 0.0 { Vec::new() } else { blocks }
     }
 
+    /// Whether every block has a server that takes requests.
     pub fn is_complete(&self) -> bool {
         self.bottleneck().0 > 0.0
     }

@@ -7,6 +7,8 @@ use crate::cluster::{NodeName, NodeState, Silence, list};
 /// finding.
 const MAX_SEPARATE: usize = 4;
 
+/// The findings for the nodes that are down or suspect, merged where they seem to have one cause,
+/// and a note for each drained node.
 pub(super) fn findings(cluster: &ClusterState) -> Vec<Finding> {
     let (drained, working): (Vec<_>, Vec<_>) =
         (cluster.nodes.iter()).partition(|node| cluster.drains.contains_key(&node.name));

@@ -1,5 +1,7 @@
 //! Findings about the speed of rounds: stragglers, slow links, and runs that have slowed or
 //! stalled.
+//!
+//! Start at [`findings`]. [`Pacing`] is the baseline that members are compared with.
 
 use std::collections::BTreeMap;
 
@@ -7,15 +9,18 @@ use super::{ClusterState, Finding, FindingKind, Remedy, Run, RunMember, Severity
 use crate::averaging::StepStatus;
 use crate::cluster::{Duration, NodeName, RoundTiming, list, shell_word, show_size};
 
-/// A member is late if it computes this many times as long as the median, and `LATE` longer.
+/// A member is late if it computes this many times as long as the median, and also `LATE` longer.
 const STRAGGLER_FACTOR: f64 = 2.0;
+/// The least delay that counts as late.
 const LATE: Duration = Duration::from_millis(250);
 /// How many rounds in a row make a member a straggler, or clear it.
 const STREAK: usize = 4;
 /// A link is slow if the median link is this many times as fast.
 const SLOW_LINK_FACTOR: u64 = 5;
-/// A run has stalled after this many times its longest recent round, and no sooner than this.
+/// A run has stalled once it has had no round for both of these: this multiple of its longest
+/// recent round, and this time.
 const STALLED: (f64, Duration) = (10.0, Duration::from_secs(30));
+/// A stall this long is a warning, and a shorter one a note.
 const LONG_STALL: Duration = Duration::from_secs(300);
 
 fn median<T: Ord + Copy>(values: impl IntoIterator<Item = T>) -> Option<T> {
@@ -97,6 +102,8 @@ impl Pacing {
     }
 }
 
+/// Each run's stragglers, slow links and stall or slowdown, and then the slow links that only
+/// probes have shown.
 pub(super) fn findings(cluster: &ClusterState, runs: &[Run]) -> Vec<Finding> {
     let mut findings = Vec::new();
     for run in runs {
@@ -116,6 +123,7 @@ pub(super) fn findings(cluster: &ClusterState, runs: &[Run]) -> Vec<Finding> {
     findings
 }
 
+/// The finding for a run's stragglers, which names the slowest first.
 fn slow_compute(run: &Run, pacing: &Pacing) -> Option<Finding> {
     let stragglers = run.live().filter_map(|m| Some((pacing.straggling(m)?, m)));
     let mut stragglers: Vec<_> = stragglers.collect();

@@ -1,4 +1,6 @@
 //! The difference between two cluster states. A console that has the first is sent only the patch.
+//!
+//! Start at [`Patch`], and [`ClusterState::apply`] for its effect.
 
 use std::collections::BTreeMap;
 use std::mem::take;
@@ -64,6 +66,7 @@ pub struct Patch {
 }
 
 impl ClusterState {
+    /// Brings this cluster state up to date with the patch that follows it.
     pub fn apply(&mut self, patch: Patch) {
         if let Some(rest) = patch.rest {
             let nodes = take(&mut self.nodes);

@@ -1,4 +1,6 @@
 //! What an operator can do about a finding, as data: a label, and the command that does it.
+//!
+//! Start at [`Remedy`]. [`Remedy::label`] says in words what each variant does.
 
 use serde::ser::{Serialize, SerializeStruct, Serializer};
 
@@ -100,6 +102,7 @@ impl Remedy {
         }
     }
 
+    /// What the remedy does, in a few words for people.
     pub fn label(&self) -> String {
         match self {
             Self::Evict(_, members) | Self::EvictMany(_, members) => {

@@ -1,4 +1,6 @@
 //! A view of the cluster state by run rather than by node.
+//!
+//! Start at [`Run`], which [`ClusterState::runs`] builds.
 
 use std::collections::BTreeMap;
 
@@ -93,6 +95,7 @@ impl<'a> Run<'a> {
         })
     }
 
+    /// Whether this is a training run: a member holds a training state.
     pub fn trains(&self) -> bool {
         self.members
             .iter()
@@ -121,6 +124,7 @@ impl<'a> Run<'a> {
         (loss, rates.reduce(|sum, rate| sum + rate))
     }
 
+    /// The latest round that any member has committed.
     pub fn round(&self) -> u64 {
         self.members
             .iter()
@@ -153,7 +157,8 @@ impl<'a> Run<'a> {
 }
 
 impl ClusterState {
-    /// A run's loss and samples a second from its start, including those of nodes that have left.
+    /// A run's loss and samples a second from its start, in `columns` points for a chart. Nodes
+    /// that have left the run are included.
     pub fn history(&self, run: &RunName, columns: usize) -> Vec<Sample> {
         let curves = self.nodes.iter().filter_map(|node| {
             let curve = node.curves.iter().find(|curve| curve.run == *run)?;

@@ -5,6 +5,7 @@ use super::{ClusterState, Finding, FindingKind, Remedy, ServedModel, Severity};
 use crate::cluster::{NodeName, count, list, shell_word};
 use crate::serving::{Server, ServerState};
 
+/// The findings of every served model, each with the action that shows its servers.
 pub(super) fn findings(cluster: &ClusterState) -> Vec<Finding> {
     let mut findings = Vec::new();
     for model in cluster.models() {
@@ -41,6 +42,7 @@ pub(super) fn findings(cluster: &ClusterState) -> Vec<Finding> {
     findings
 }
 
+/// The finding for a model whose requests fail on some entry node.
 fn failing(model: &ServedModel) -> Option<Finding> {
     let name = model.name;
     let (node, trouble) = model.failing.first()?;
@@ -68,6 +70,7 @@ fn failing(model: &ServedModel) -> Option<Finding> {
     )
 }
 
+/// A finding for each of the model's workers that does without a fast path.
 fn fallbacks(cluster: &ClusterState, model: &ServedModel) -> Vec<Finding> {
     let mut findings = Vec::new();
     for node in cluster.live() {
@@ -199,6 +202,7 @@ fn trouble(server: &Server) -> Option<Finding> {
     Some(warning(id, FindingKind::ServerFailed, nodes, &text, remedy).with_remedies(give_up))
 }
 
+/// The finding for requests that have long made no progress.
 fn waiting(model: &ServedModel) -> Option<Finding> {
     let slow = || {
         model

@@ -6,6 +6,7 @@ use super::{ClusterState, Finding, FindingKind, GraphMember, Remedy, RunGraph, S
 use crate::cluster::{MemberName, list, shell_word};
 use crate::sharing::{Balance, EdgeState, Ending};
 
+/// The findings of every sharing run that has begun.
 pub(super) fn findings(cluster: &ClusterState) -> Vec<Finding> {
     let mut findings = Vec::new();
     for run in cluster.run_graphs().iter().filter(|run| run.has_begun()) {
@@ -17,6 +18,7 @@ pub(super) fn findings(cluster: &ClusterState) -> Vec<Finding> {
     findings
 }
 
+/// A warning about some `members` of the run, with the action that shows its graph.
 fn finding<'a>(
     run: &RunGraph,
     (kind, id): (FindingKind, String),
@@ -112,6 +114,7 @@ fn broken_edges(cluster: &ClusterState, run: &RunGraph) -> Vec<Finding> {
     pairs.into_iter().map(describe).collect()
 }
 
+/// Whether the member has had a round within the last minute.
 fn is_recent(member: &GraphMember) -> bool {
     (member.status.round_ago)
         .is_some_and(|ago| (ago + member.node.sharing_age).as_secs_f64() < 60.0)

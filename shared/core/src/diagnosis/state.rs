@@ -3,6 +3,7 @@
 use super::{ClusterState, Finding, FindingKind, Remedy, Severity};
 use crate::cluster::{NodeName, StateFault, StateFaultKind};
 
+/// The findings about the state folders of all live nodes.
 pub(super) fn findings(cluster: &ClusterState) -> Vec<Finding> {
     let summaries = cluster
         .live()
@@ -12,6 +13,7 @@ pub(super) fn findings(cluster: &ClusterState) -> Vec<Finding> {
         .collect()
 }
 
+/// A finding for each fault of one node's state folder.
 pub fn of_faults(node: &NodeName, faults: &[StateFault]) -> Vec<Finding> {
     let finding = |StateFault { kind, path, text }: &StateFault| {
         let (kind, severity, text, remedy) = match kind {

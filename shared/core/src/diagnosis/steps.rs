@@ -1,4 +1,6 @@
 //! Findings about steps: those that wait, retry or fail, and members that are left behind.
+//!
+//! Start at [`findings`]. Most of the file serves [`long_wait`].
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -14,6 +16,8 @@ const RECENT: Duration = Duration::from_secs(60);
 /// A straggler is taken to be hung once it has taken this many times as long as usual.
 const OVERDUE: f64 = 3.0;
 
+/// The findings for failed steps, for each run's retries or longest wait, and for each member that
+/// is behind, frozen or evicted.
 pub(super) fn findings(cluster: &ClusterState, runs: &[Run]) -> Vec<Finding> {
     let mut findings = failed_steps(cluster);
     for run in runs {
@@ -24,6 +28,7 @@ pub(super) fn findings(cluster: &ClusterState, runs: &[Run]) -> Vec<Finding> {
     findings
 }
 
+/// The finding for a run in which a step has failed many attempts.
 fn retrying(run: &Run) -> Option<Finding> {
     let step = run
         .steps()
@@ -110,6 +115,7 @@ fn are_hung(cluster: &ClusterState, run: &Run, wait: &Wait, who: &[&MemberName])
         && !run.live().any(is_loading)
 }
 
+/// The commands that may end a run's wait for `who`.
 fn actions(cluster: &ClusterState, run: &Run, wait: &Wait, who: &[&MemberName]) -> Vec<Remedy> {
     let name = || run.name.clone();
     let mut actions = vec![Remedy::ShowMembers(name())];
@@ -215,7 +221,7 @@ fn describe(
 }
 
 /// The finding for a member that is frozen or evicted, and that its run therefore does not wait
-/// for.
+/// for. This has nothing to do with a training state that is set aside.
 fn set_aside(run: &Run, member: &RunMember) -> Option<Finding> {
     let name = &member.status.name;
     let goes_on = run.goes_on_without(&[]);
@@ -251,6 +257,7 @@ fn set_aside(run: &Run, member: &RunMember) -> Option<Finding> {
     )
 }
 
+/// The finding for a member that could not learn how a round ended.
 fn behind(member: &RunMember) -> Option<Finding> {
     let name = &member.status.name;
     let run = &member.status.run;

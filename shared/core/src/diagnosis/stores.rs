@@ -1,4 +1,6 @@
 //! A view of each store in the cluster state, and findings about stores.
+//!
+//! [`StoreInfo`] is the view, and [`findings_of`] diagnoses one store.
 
 use core::net::SocketAddr;
 
@@ -22,7 +24,8 @@ pub struct StoreInfo<'a> {
 pub struct StoreEndpoint<'a> {
     pub node: &'a NodeInfo,
     pub status: Option<&'a EndpointStatus>,
-    /// Where clients on that node connect. Agents on one machine share a port that was named.
+    /// Where clients on that node connect. If the store has a fixed port, agents on one machine
+    /// share the endpoint that got it.
     pub address: Option<SocketAddr>,
 }
 
@@ -155,6 +158,8 @@ pub(super) fn findings(cluster: &ClusterState) -> Vec<Finding> {
     cluster.all_stores().iter().flat_map(findings_of).collect()
 }
 
+/// The findings about one store: its home, its endpoints, its longest wait, and keys that an
+/// earlier job left.
 fn findings_of(store: &StoreInfo) -> Vec<Finding> {
     let spec = &store.record.spec;
     let mut findings = Vec::new();

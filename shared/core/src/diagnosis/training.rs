@@ -8,6 +8,8 @@ use crate::training::{Builtin, BuiltinState, Loading};
 /// How long a contribution that was left out stays a finding.
 const LEFT_OUT: Duration = Duration::from_secs(3_600);
 
+/// The findings for each member that is catching up, and for each live node's built-in trainers,
+/// GPUs and contributions that were left out.
 pub(super) fn findings(cluster: &ClusterState, runs: &[Run]) -> Vec<Finding> {
     let members = runs.iter().flat_map(|run| run.live());
     let workers = cluster.live().flat_map(|node| {

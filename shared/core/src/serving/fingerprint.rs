@@ -1,5 +1,7 @@
 //! Fingerprints by which two workers check that they have the same model, though each has read only
 //! a part of it.
+//!
+//! Start at [`ModelFingerprint::difference`].
 
 use std::collections::BTreeMap;
 

@@ -1,4 +1,6 @@
 //! Proposes new spans for a model's servers, with few blocks to load on the way.
+//!
+//! Start at [`PlacementInput::propose`]. A *layout* here is the spans of all of a model's servers.
 
 use super::petals::{self, Placed, min_capacity};
 use super::planner::{Piece, Problem};
@@ -21,9 +23,11 @@ pub struct ServerSpec {
 /// All that the placement of one model depends on.
 #[derive(Clone, Debug, PartialEq)]
 pub struct PlacementInput {
+    /// The number of the model's blocks.
     pub blocks: usize,
     pub specs: Vec<ServerSpec>,
     pub policy: Policy,
+    /// The balance quality: servers move if the bottleneck is below this share of what it could be.
     pub quality: f64,
     /// Spans may be longer than they are meant to be, if a hole could not be closed otherwise.
     pub may_grow: bool,
@@ -35,6 +39,7 @@ pub struct Proposal {
     /// Each server that moves, by its index, with its new span.
     pub moves: Vec<(usize, Blocks)>,
     pub reason: String,
+    /// The moves place a new server or close a hole, so they are made without the usual wait.
     pub is_urgent: bool,
 }
 
@@ -49,6 +54,7 @@ impl PlacementInput {
         (!proposal.moves.is_empty()).then_some(proposal)
     }
 
+    /// The span and the throughput of each `chosen` server that has a target.
     fn placed(&self, chosen: impl Fn(&ServerSpec) -> bool) -> Vec<Placed> {
         let place = |spec: &ServerSpec| {
             let span = spec.target?;
@@ -74,6 +80,7 @@ impl PlacementInput {
         specs.map(|spec| spec.piece(spec.length)).collect()
     }
 
+    /// The servers among `indices` whose span would change if each took its piece at its start.
     fn moves(&self, indices: &[usize], pieces: &[Piece], starts: &[usize]) -> Vec<(usize, Blocks)> {
         let spans = pieces
             .iter()

@@ -1,4 +1,6 @@
 //! Block serving: which server holds which of a model's blocks, and which chain a request takes.
+//!
+//! [`Placement`] decides the first, and [`route`] the second.
 
 mod fingerprint;
 mod layout;

@@ -94,7 +94,8 @@ pub struct Shape {
 }
 
 impl Shape {
-    /// Whether the dimensions are within the limits.
+    /// Whether the dimensions are within the limits, so that a peer's shape is safe to compute
+    /// with.
     pub fn is_sound(&self) -> bool {
         (1..=MAX_BLOCKS).contains(&self.blocks)
             && (1..=MAX_HIDDEN).contains(&self.hidden)
@@ -109,6 +110,7 @@ impl Shape {
         4 * self.hidden
     }
 
+    /// The most rows in one chunk of activations.
     pub fn chunk_rows(&self) -> usize {
         (CHUNK_BYTES / self.row_bytes()).clamp(1, CHUNK_ROWS)
     }
@@ -143,7 +145,9 @@ impl Precision {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Policy {
+    /// Petals' rule, which moves one server at a time.
     Petals,
+    /// zwerm's planner, which places all servers together.
     #[default]
     Planner,
 }

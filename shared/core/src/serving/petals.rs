@@ -1,5 +1,7 @@
 //! Petals' placement rule, exactly: which blocks a server takes, and whether it should move. A
 //! block's *capacity* is the summed throughput of the servers that hold it.
+//!
+//! [`best_window`] answers the first, and [`should_move`] the second.
 
 use std::cmp::Ordering;
 
@@ -47,7 +49,7 @@ pub fn best_window(capacities: &[f64], length: usize) -> usize {
     best.map_or(0, |(start, _)| start)
 }
 
-/// Where `servers[own]` should move to, if anywhere.
+/// The block at which `servers[own]` should start instead, or `None` if it should stay.
 pub fn should_move(blocks: usize, servers: &[Placed], own: usize, quality: f64) -> Option<usize> {
     let mut capacities = capacities(blocks, servers);
     let mut servers = servers.to_vec();

@@ -1,5 +1,7 @@
 //! Decides when a model's servers are told to move. One leader decides for all, so that two servers
 //! never take the same hole. Its state is soft, so any node can take over.
+//!
+//! The leader calls [`Placement::review`], and the other nodes [`Placement::follow`].
 
 use std::collections::BTreeMap;
 
@@ -20,9 +22,11 @@ const MOVE_INTERVAL: Duration = Duration::from_secs(30);
 /// The leader's state for one model.
 #[derive(Default)]
 pub struct Placement {
+    /// The assignments that their servers have yet to take up, each with when it was given.
     assignments: Vec<(Assignment, Moment)>,
     /// The last input, since when it has been unchanged, and the proposal for it.
     known: Option<(PlacementInput, Moment, Option<Proposal>)>,
+    /// Since when some server has been starting, with no span yet.
     starting_since: Option<Moment>,
     last_move: Option<Moment>,
     /// How many of each server's rebalance requests have been handled.
@@ -69,6 +73,7 @@ impl Placement {
             .collect()
     }
 
+    /// Turns the current proposal into assignments, if it is urgent, due or asked for.
     fn decide(&mut self, now: Moment, all: &[Server]) {
         let mut servers: Vec<_> =
             (all.iter().filter(|s| s.state.counts() && s.shape.is_some())).collect();

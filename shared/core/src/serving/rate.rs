@@ -15,11 +15,13 @@ pub struct Rate {
 }
 
 impl Rate {
+    /// Counts `amount` as having happened at `now`.
     pub fn add(&mut self, now: Moment, amount: f64) {
         self.rate = self.at(now) + amount / TIME_CONSTANT;
         self.at = now;
     }
 
+    /// The amount per second, decayed to `now`.
     pub fn at(&self, now: Moment) -> f64 {
         let rate = self.rate * (-(now - self.at).as_secs_f64() / TIME_CONSTANT).exp();
         if rate < MIN_RATE { 0.0 } else { rate }

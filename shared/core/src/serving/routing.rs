@@ -1,4 +1,6 @@
 //! Routing: finds the quickest chain of servers for a request, or says why there is none.
+//!
+//! Start at [`route`].
 
 use super::{Blocks, Hop, Server};
 use crate::cluster::{NodeName, list};
@@ -15,8 +17,9 @@ pub struct Need<'a> {
     pub blocks: Blocks,
     /// The most tokens that the request will pass through the blocks.
     pub tokens: usize,
-    /// The node from which the first hop's inputs come. The last hop's outputs go to `to`.
+    /// The node from which the first hop's inputs come.
     pub from: &'a NodeName,
+    /// The node to which the last hop's outputs go.
     pub to: &'a NodeName,
 }
 
@@ -97,8 +100,11 @@ pub fn route(
 /// The quickest known way to reach a block, with one span of one server as the last hop.
 #[derive(Clone, Copy)]
 struct Arrival {
+    /// The time of one token along the chain so far.
     seconds: f64,
+    /// The block at which the last hop starts.
     since: usize,
+    /// The hop before it, as an index into the served spans, or `None` if there is none.
     before: Option<usize>,
 }
 

@@ -1,4 +1,6 @@
 //! What a node announces about its servers, and about the requests that enter by it.
+//!
+//! [`Status`] is the root, and [`Server`] what placement and routing work from.
 
 use std::collections::BTreeMap;
 
@@ -19,10 +21,10 @@ pub struct Status {
     pub round_trips: BTreeMap<NodeName, Duration>,
     /// The tokens generated a second, for the requests that enter here.
     pub rates: BTreeMap<ModelName, f64>,
-    /// The assignments in force, for the models that this node leads. `answered` has the
-    /// `rebalance_requests` of each server that it has handled.
+    /// The assignments in force, for the models whose placement this node leads.
     #[serde(rename = "orders")]
     pub assignments: Vec<Assignment>,
+    /// For each server of those models, how many of its `rebalance_requests` have been handled.
     pub answered: BTreeMap<ServerId, u64>,
     /// The models whose requests fail here, through no fault of their clients.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
@@ -148,20 +150,25 @@ pub struct Server {
     /// The model's shape. Like `speed`, it is known once the server has started.
     pub shape: Option<Shape>,
     pub speed: Speed,
-    /// The blocks that the server serves. `target` is what it is to serve, and `former` what it
-    /// keeps serving until others do.
+    /// The blocks that the server serves now.
     pub span: Option<Blocks>,
+    /// The blocks that it has been assigned, which differ from `span` while it loads them.
     pub target: Option<Blocks>,
+    /// The span that it has moved from, and keeps serving until others do.
     pub former: Option<Blocks>,
-    /// How many blocks the server is meant to hold. `room` is the most that it could.
+    /// How many blocks the server is meant to hold.
     pub length: usize,
+    /// The most blocks that it could hold.
     pub room: usize,
+    /// The operator has fixed the server's span, so it never moves.
     pub pinned: bool,
     pub policy: Policy,
+    /// The balance quality: servers move if the bottleneck is below this share of what it could be.
     pub quality: f64,
-    /// How many targets the server has had. `reason` says why it has this one.
+    /// How many targets the server has had.
     #[serde(rename = "orders")]
     pub assignments: u64,
+    /// Why the server has its present target.
     pub reason: String,
     /// The server has seen every block of the model served.
     pub was_complete: bool,
@@ -170,11 +177,14 @@ pub struct Server {
     pub rebalance_requests: u64,
     /// The bytes of KV cache that one token takes in one block.
     pub token_bytes: u64,
+    /// The bytes of KV cache that are in use, out of `cache_total`.
     pub cache_used: u64,
     pub cache_total: u64,
+    /// How many requests are on the server now.
     pub requests: usize,
-    /// The recent seconds that a step took for each block. `rate` is the recent tokens a second.
+    /// The recent seconds that a step took for each block.
     pub pace: f64,
+    /// The recent tokens a second.
     pub rate: f64,
 }
 
@@ -273,6 +283,7 @@ impl Server {
         }
     }
 
+    /// The tokens a second through the server's span, by its measured speed.
     pub fn throughput(&self) -> f64 {
         let length = self.place().map_or(self.length, Blocks::len);
         self.speed.throughput(length)
@@ -296,13 +307,16 @@ pub struct Request {
     pub id: RequestId,
     pub model: ModelName,
     pub prompt_tokens: usize,
+    /// How many tokens have been generated so far.
     pub tokens: usize,
     /// The tokens a second since the first token.
     pub rate: Option<f64>,
     pub route: Vec<Hop>,
+    /// How often the request has had to replace a server.
     pub failovers: u32,
-    /// What the request waits for. `waited` is how long it has made no progress.
+    /// What the request waits for.
     pub wait: Option<String>,
+    /// How long the request has made no progress.
     pub waited: Duration,
     /// How the request ended.
     pub ending: Option<String>,

@@ -1,5 +1,7 @@
 //! What a node announces about its members of a sharing run. None of it changes from round to
 //! round.
+//!
+//! Start at [`RunInfo`].
 
 use serde::{Deserialize, Serialize};
 
@@ -24,7 +26,8 @@ pub struct Occupant {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct MemberInfo {
     pub occupant: Occupant,
-    /// The trainer chose the vertex. Otherwise the member moves when another has the better claim.
+    /// The trainer chose the vertex, as its `rank`. A member without a rank moves to a free vertex
+    /// when another has the better claim to its own.
     pub ranked: bool,
     /// The strength of the claim to the vertex: higher than that of any claimant the member knew
     /// of.
@@ -33,6 +36,7 @@ pub struct MemberInfo {
     pub schema: Fingerprint,
     /// The member has completed a round.
     pub has_had_round: bool,
+    /// Why the others do not wait for the member, if they do not.
     pub absence: Option<Absence>,
 }
 
@@ -52,6 +56,6 @@ pub struct RunInfo {
     pub reaches: Vec<NodeName>,
     /// The node's latest promises, oldest first.
     pub promises: Vec<Promise>,
-    /// The wait for the first members is over.
+    /// The run's wait for its first members is over.
     pub started: bool,
 }

@@ -4,6 +4,9 @@
 //! A node that sees a change promises the first round that none of its members has begun, and holds
 //! them back from it. When every node has promised, the epoch starts at the highest promised round.
 //! There is no leader, and no trainer is asked.
+//!
+//! Start at [`Epochs::propose`] and [`Epochs::decide`]. A member asks [`Epochs::place`] which epoch
+//! its next round is in.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -91,6 +94,7 @@ pub struct Epochs {
     pending: VecDeque<Epoch>,
     /// Since when the members have been held back for a pending epoch.
     held_since: Moment,
+    /// This node's latest promises, oldest first, for its announcement.
     pub promises: Vec<Promise>,
     /// The nodes that have not yet promised for the latest pending epoch.
     pub awaited: Vec<NodeName>,
@@ -167,9 +171,9 @@ impl Epochs {
         self.decided.back()
     }
 
-    /// The round that a member has next, and its epoch, or `None` while it must wait. That is
-    /// `round`, unless the member has missed some. A member that is `alone` moves to the latest
-    /// epoch at once.
+    /// The round that a member has next, and its epoch, or `None` while it must wait. The round is
+    /// `round`, unless the member has missed some. A member that is `alone`, having had no
+    /// neighbour in its last round, moves to the latest epoch at once.
     pub fn place(
         &mut self,
         occupant: &Occupant,

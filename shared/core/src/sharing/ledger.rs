@@ -8,6 +8,9 @@
 //! If both ends applied the flow, or neither did, the account closes. If only one did, the other
 //! has a *debt*, and both keep their slots. The debtor *pays* with a compensating step: in a later
 //! attempt it pulls the old tensors, and applies the flow that it missed.
+//!
+//! Start at [`Ledger`]. An attempt calls [`Ledger::open`], [`Ledger::claim`] for each flow, and
+//! [`Ledger::close`]. [`Ledger::reconcile`] later closes its accounts.
 
 use serde::{Deserialize, Serialize};
 
@@ -56,8 +59,9 @@ pub struct EdgeFlow {
 /// One member's open accounts.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Ledger {
-    /// The number of the latest attempt that has begun. `ended` is the latest that is over.
+    /// The number of the latest attempt that has begun.
     pub attempt: u64,
+    /// The number of the latest attempt that is over.
     pub ended: u64,
     /// The held slots, oldest first.
     holds: Vec<HeldSlot>,
@@ -162,10 +166,12 @@ impl Ledger {
         self.forget(|_, _| false);
     }
 
+    /// The slot that is held for that attempt, if it still is.
     pub fn hold(&self, attempt: u64) -> Option<&HeldSlot> {
         self.holds.iter().find(|hold| hold.attempt == attempt)
     }
 
+    /// The indices of the slots that are held.
     pub fn slots(&self) -> Vec<usize> {
         self.holds.iter().map(|hold| hold.slot).collect()
     }

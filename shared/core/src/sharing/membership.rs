@@ -3,6 +3,8 @@
 //!
 //! A node is in the run while any node of the run reaches it. So a cut between two nodes costs the
 //! edges between them, and does not give them different graphs.
+//!
+//! Start at [`Membership::of`], which reads the announcements in a [`Directory`].
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -15,6 +17,7 @@ use crate::tensor::Fingerprint;
 /// The other nodes' announcements, and their health.
 #[derive(Default)]
 pub struct Directory {
+    /// Each node's incarnation, and what that has announced for each run.
     sites: BTreeMap<NodeName, (Incarnation, BTreeMap<RunName, RunInfo>)>,
     health: BTreeMap<NodeName, (Incarnation, NodeState)>,
 }
@@ -94,13 +97,17 @@ impl Directory {
 pub struct Membership {
     /// Every announced member, with whether this node counts its node as down.
     infos: BTreeMap<MemberId, (MemberInfo, bool)>,
+    /// The id under which each trainer is attached.
     tokens: BTreeMap<TrainerToken, MemberId>,
+    /// The nodes that are in the run: this one, and those that it reaches directly or through
+    /// others.
     nodes: BTreeSet<NodeName>,
     /// The members that mix, whether or not the graph has their vertices.
     pub occupants: BTreeMap<Vertex, Occupant>,
     /// The run's schema. A member with another does not mix.
     pub schema: Option<Fingerprint>,
-    /// The keys of the latest promises of the nodes on which the run has begun.
+    /// The epochs in which the run is known to have begun: the key of the latest promise of each
+    /// node that has started it.
     pub started: BTreeSet<u64>,
 }
 
@@ -208,6 +215,7 @@ impl Membership {
         self.presence(self.tokens.get(&token)?).ok()
     }
 
+    /// Whether any node announces a member of that trainer, present or not.
     pub fn knows(&self, token: TrainerToken) -> bool {
         self.tokens.contains_key(&token)
     }

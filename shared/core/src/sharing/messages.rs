@@ -1,5 +1,7 @@
 //! The messages between the members of a sharing run. An update holds the sender's whole state
 //! towards the recipient, so any may be lost, repeated or reordered.
+//!
+//! Start at [`Update`].
 
 use serde::{Deserialize, Serialize};
 
@@ -24,6 +26,7 @@ pub enum Body {
     /// Asks for the recipient's schema, so that a member whose own differs can describe the
     /// difference.
     Describe,
+    /// The answer to `Describe`. `method` is the codec's name.
     Schema {
         layout: Layout,
         method: String,
@@ -39,10 +42,13 @@ pub struct Update {
     pub number: u64,
     /// The sender wants an update in return.
     pub asks: bool,
-    /// The lowest round in which the sender may still mix with the recipient.
+    /// The lowest round in which the sender may still mix with the recipient. It is a bare round
+    /// number, unlike a training state's position.
     pub position: u64,
-    /// Their lanes have failed, and the sender does not mix with the recipient for now.
+    /// The lanes between the two have failed, and the sender does not mix with the recipient for
+    /// now.
     pub avoids: bool,
+    /// The sender's offer for their edge, if it is in an exchange that has one.
     pub offer: Option<Offer>,
     /// The sender's attempts up to this one are over.
     pub ended: u64,
@@ -51,6 +57,7 @@ pub struct Update {
     pub heard: u64,
     /// The attempts whose tensors the sender keeps for the recipient.
     pub holds: Vec<u64>,
+    /// The flows with the recipient that the sender has applied, or is about to, in those attempts.
     pub claims: Vec<FlowClaim>,
 }
 

@@ -10,8 +10,8 @@ use crate::cluster::{Level, MemberId, RunName};
 #[derive(Clone, Debug, PartialEq)]
 pub enum Output {
     Send(Box<Message>),
-    /// Sketch and pack what the trainer has put in that slot, and report to `packed`. With
-    /// `publish`, the public copy is first made equal to it.
+    /// Sketch and pack what the trainer has put in that slot, and report to `Sharing::packed`. With
+    /// `publish`, the public copy is first made equal to the slot.
     Pack {
         member: MemberId,
         attempt: u64,
@@ -31,6 +31,7 @@ pub enum Output {
     },
     /// The member's step has a new instruction for its trainer.
     Instruction(MemberId),
+    /// Announce `Sharing::infos` without delay.
     AnnouncementChanged,
     Event {
         level: Level,
@@ -61,7 +62,9 @@ pub struct Request {
     pub asker: MemberId,
     /// The asker's vertex, under which the bytes are counted.
     pub vertex: Vertex,
+    /// The member whose tensors are asked for.
     pub source: MemberId,
+    /// The number of the source's attempt.
     pub attempt: u64,
     pub form: Form,
 }

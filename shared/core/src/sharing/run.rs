@@ -1,4 +1,6 @@
 //! One node's part in one run: its members, its announcement, and the wait for the run to begin.
+//!
+//! Start at [`Run::advance`].
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -24,17 +26,21 @@ pub struct AgentState {
 
 /// One run, on a node that has members in it.
 pub struct Run {
+    /// What this node announces for the run.
     pub info: RunInfo,
     pub members: BTreeMap<MemberId, Member>,
     /// The topology, with its version.
     pub topology: (u64, Arc<Topology>),
     membership: Membership,
     epochs: Epochs,
-    /// The version of the latest epoch, and the round from which that version holds.
+    /// The graph's version in the latest decided epoch, and the round from which that version
+    /// holds.
     agreed: Option<(u64, u64)>,
     /// The vertices that members have claimed, whether or not they are still there.
     arrived: BTreeSet<Vertex>,
+    /// When `arrived` last grew.
     last_arrival: Moment,
+    /// What the first round still waits for, worded to follow "waiting for".
     assembly: Option<String>,
     /// The membership must be worked out again.
     pub is_stale: bool,
@@ -171,6 +177,7 @@ impl Run {
         topology.room()
     }
 
+    /// The number of members that mix, on all nodes.
     pub fn size(&self) -> usize {
         self.membership.occupants.len()
     }

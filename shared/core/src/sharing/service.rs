@@ -1,5 +1,8 @@
 //! One agent's sharing state machine. The daemon or the simulator calls a command or an input with
 //! the current time, and then takes the outputs from [`Sharing::poll`].
+//!
+//! A trainer's calls are [`Sharing::attach`] once, and then for each step [`Sharing::begin`],
+//! [`Sharing::instruction`] until it is told to take the sum, and [`Sharing::end`].
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -25,7 +28,9 @@ pub struct Sharing {
     shared: AgentState,
     runs: BTreeMap<RunName, Run>,
     run_of_member: BTreeMap<MemberId, RunName>,
+    /// The graph that is set for each run, with its version, even if the run has no member here.
     topologys: BTreeMap<RunName, (u64, Arc<Topology>)>,
+    /// When `tick` was last called.
     ticked: Moment,
 }
 
@@ -130,6 +135,8 @@ impl Sharing {
 
     // Inputs.
 
+    /// Takes a message from a member on `node`. It is dropped if it names a sender elsewhere, or no
+    /// member here.
     pub fn receive(&mut self, now: Moment, node: &NodeId, message: Message) {
         let Message {
             run,
@@ -214,6 +221,7 @@ impl Sharing {
         }
     }
 
+    /// Advances the clock to `now`, and does whatever has fallen due in every run.
     pub fn tick(&mut self, now: Moment) {
         self.ticked = now;
         self.shared.now = now;
@@ -237,12 +245,14 @@ impl Sharing {
         }
     }
 
+    /// When `tick` is next due.
     pub fn next_deadline(&self) -> Option<Moment> {
         let due = |member: &Member| member.deadline(&self.shared.config);
         let tick = (!self.runs.is_empty()).then(|| self.ticked + TICK);
         self.members().filter_map(due).chain(tick).min()
     }
 
+    /// What the member's trainer must do next in that step.
     pub fn instruction(
         &self,
         now: Moment,
@@ -295,6 +305,7 @@ impl Sharing {
         (run.and_then(|run| run.members.get(id))).ok_or_else(|| Rejection::NoMember(id.clone()))
     }
 
+    /// Gives one member an input, and does what follows from it in its run.
     fn drive<T>(
         &mut self,
         now: Moment,

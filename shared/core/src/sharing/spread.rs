@@ -1,4 +1,7 @@
 //! Estimates how far apart a run's models are, from their sketches of the same round.
+//!
+//! Each member's [`SketchSampler`] picks the sketches to announce, and [`Spread::observe`] compares
+//! them.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -45,6 +48,7 @@ impl SketchSampler {
         }
     }
 
+    /// The sketches to announce, by round: the landmarks and the latest.
     pub fn rounds(&self) -> BTreeMap<u64, Sketch> {
         let latest = self.latest.map(|(_, round, sketch)| (round, sketch));
         self.landmarks.iter().rev().copied().chain(latest).collect()
@@ -100,6 +104,7 @@ impl Spread {
     }
 }
 
+/// The root mean square distance of the sketches from their mean.
 fn spread_of(sketches: &[&Sketch]) -> f64 {
     let members = sketches.len() as f64;
     let variance = |lane: usize| {

@@ -1,4 +1,7 @@
 //! The status of sharing, as trainers and the console see it.
+//!
+//! [`Status`] is the root: it has a [`RunStatus`] for each run, and that a [`MemberStatus`] for
+//! each member.
 
 use std::collections::BTreeMap;
 
@@ -24,8 +27,9 @@ pub enum EdgeState {
     Waiting,
     /// The neighbour's tensors are being pulled.
     Moving,
+    /// The neighbour's flow is in the sum.
     Used,
-    /// One end's hook left it out.
+    /// The trainer at one end chose to leave the edge out.
     Declined,
     /// One end is new, and copies a neighbour's tensors.
     Adopting,
@@ -33,6 +37,7 @@ pub enum EdgeState {
     Vacant,
     /// The neighbour's node is down.
     Lost,
+    /// The neighbour has detached.
     Left,
     Frozen,
     NotFinite,
@@ -125,6 +130,7 @@ pub enum WaitKind {
     Trainer,
     /// For neighbours to step.
     Neighbours,
+    /// For tensors to be packed, pulled, or received by a neighbour.
     Tensors,
 }
 
@@ -191,17 +197,20 @@ pub struct MemberStatus {
     pub name: MemberName,
     /// The member's vertex, or `None` if the graph has no place for it.
     pub vertex: Option<Vertex>,
+    /// The codec's name.
     pub method: String,
-    /// The size of the member's tensors.
+    /// The size of the member's tensors, in bytes.
     pub bytes: u64,
     /// The member belongs to an optimizer.
     pub trains: bool,
+    /// Why the others do not wait for the member, if they do not.
     pub absence: Option<Absence>,
     /// An operator has asked for a round, and the member has not stepped since.
     pub requested: bool,
     /// The last round that the member completed, or 0.
     pub round: u64,
     pub round_ago: Option<Duration>,
+    /// How long the step of that round took.
     pub round_seconds: Option<Duration>,
     pub step: Option<StepStatus>,
     pub last: Option<LastStep>,
@@ -209,6 +218,7 @@ pub struct MemberStatus {
     pub edges: Vec<EdgeStatus>,
     /// The bytes sent over all edges since the member attached.
     pub sent: u64,
+    /// The edges of past rounds that only one end used, or whose neighbour is not there to say.
     pub unsettled: Vec<Unsettled>,
 }
 
@@ -220,6 +230,7 @@ pub struct RunStatus {
     pub version: u64,
     /// The round from which that version holds.
     pub from: u64,
+    /// The run's wait for its first members is over.
     pub started: bool,
     pub members: Vec<MemberStatus>,
 }
@@ -229,6 +240,7 @@ pub struct RunStatus {
 #[serde(default)]
 pub struct Status {
     pub runs: Vec<RunStatus>,
-    /// The versions of the graphs that have reached its disk within the last minute.
+    /// For each run, the version of its graph, if that has reached this agent's disk within the
+    /// last minute.
     pub saved: BTreeMap<RunName, u64>,
 }

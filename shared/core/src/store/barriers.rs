@@ -1,5 +1,7 @@
 //! The two kinds of barrier. CuPy's counts the clients that wait now, and PyTorch's counts arrivals
 //! under a key.
+//!
+//! [`Store::gather`] handles an arrival at CuPy's, and [`Store::arrive`] one at PyTorch's.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -27,6 +29,7 @@ struct Cohort {
 }
 
 impl Cohort {
+    /// Whether this cohort has passed the barrier `key` before, and is of that size.
     fn meets_at(&self, key: &Blob, size: i64) -> bool {
         (self.members.len() + self.departed) as i64 == size && self.keys.contains(key)
     }
@@ -43,6 +46,7 @@ pub(super) struct Barriers {
 }
 
 impl Barriers {
+    /// Takes a client that has disconnected out of its cohorts.
     pub fn leave(&mut self, client: &ClientId) {
         self.cohorts.retain_mut(|cohort| {
             cohort.departed += usize::from(cohort.members.remove(client));

@@ -3,6 +3,9 @@
 //! A PyTorch job ends when its last client disconnects, and the next one starts with none of its
 //! keys. CuPy connects for each request, so its job cannot be told from one that only pauses. Its
 //! keys are marked as leftovers after an idle time, and stay visible to CuPy.
+//!
+//! A *job* here is one run of the store's client programs, and not a job that agents run. Start at
+//! [`Store::join_job`] and [`Store::end_job`].
 
 use std::collections::BTreeSet;
 
@@ -81,6 +84,7 @@ impl Store {
         has_ended
     }
 
+    /// Ends the present job, whose keys become leftovers.
     pub(super) fn end_job(&mut self) {
         self.table.end_era();
         self.empty_since = None;

@@ -2,6 +2,8 @@
 //!
 //! Requests and replies are numbered. The home skips a request that it has applied, and keeps each
 //! reply until the endpoint has acknowledged it, so a link resumes after either side restarts it.
+//!
+//! Start at [`Store::take_batch`], and [`Store::attach`] for resuming.
 
 use std::collections::BTreeMap;
 
@@ -41,6 +43,7 @@ impl Store {
         self.links.get(node).map(batch).unwrap_or_default()
     }
 
+    /// Whether the node's endpoint is connected to the home. The home's own always is.
     pub(super) fn is_attached(&self, node: &NodeName) -> bool {
         *node == self.spec.home
             || self
@@ -58,6 +61,7 @@ impl Store {
                 .is_none_or(|link| link.applied >= link.backlog)
     }
 
+    /// Queues a reply to a client: on its endpoint's link, or in `local` for the home's own.
     pub(super) fn reply(&mut self, ClientId(node, client): &ClientId, reply: Reply) {
         match self.links.get_mut(node) {
             Some(link) => {
@@ -109,6 +113,8 @@ impl Store {
         }
     }
 
+    /// Handles a start of the home's agent: every link is detached, and the home's own clients are
+    /// gone.
     pub(super) fn restart(&mut self, now: Duration) {
         for link in self.links.values_mut() {
             link.detached_at = Some(now);

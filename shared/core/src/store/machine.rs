@@ -1,4 +1,6 @@
 //! The store's state machine: what each input and each request does.
+//!
+//! Start at [`Store::apply`].
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -297,6 +299,8 @@ impl Store {
         Ok(())
     }
 
+    /// Removes a client. If it was the last, a PyTorch job ends, and a CuPy job begins its idle
+    /// time.
     pub(super) fn close(&mut self, now: Duration, client: &ClientId) {
         match self
             .remove_client(client)
@@ -314,6 +318,7 @@ impl Store {
         self.clients.remove(client)
     }
 
+    /// Tells a client why its request was refused, and closes its connection.
     fn refuse(&mut self, now: Duration, client: &ClientId, cause: String) {
         self.reply(client, Reply::Refused { cause });
         self.close(now, client);

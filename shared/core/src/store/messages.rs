@@ -1,4 +1,6 @@
 //! A store's inputs and replies, whichever protocol the client speaks.
+//!
+//! The machine takes an [`Input`], which usually carries [`Request`]s, and gives [`Reply`]s.
 
 use serde::{Deserialize, Serialize};
 
@@ -104,10 +106,10 @@ pub enum Request {
     Gather,
 }
 
-/// What a key or a value costs beside its bytes, roughly.
+/// The bytes that a key or a value costs beside its own, roughly.
 const OVERHEAD: usize = 64;
 
-/// The memory that some keys or values are charged for.
+/// The bytes of memory that some keys or values are charged for.
 pub(super) fn weight<'a>(blobs: impl IntoIterator<Item = &'a Blob>) -> usize {
     blobs.into_iter().map(|blob| blob.len() + OVERHEAD).sum()
 }
@@ -130,6 +132,7 @@ impl Request {
         )
     }
 
+    /// Whether this is a write that gets no reply.
     pub fn is_unacknowledged_write(&self) -> bool {
         matches!(
             self,
@@ -242,17 +245,20 @@ pub enum Input {
         client: ClientNo,
         request: Request,
     },
-    /// Requests from another node's endpoint, which acknowledges `heard` replies.
+    /// Requests from another node's endpoint, numbered from `first`. It also acknowledges `heard`
+    /// replies.
     Remote {
         node: NodeName,
         first: u64,
         requests: Vec<(ClientNo, Request)>,
         heard: u64,
     },
+    /// Another node's endpoint has connected to the home.
     Attach {
         node: NodeName,
         resume: Resume,
     },
+    /// That endpoint's connection has closed. Its clients are kept for the store's patience.
     Detach {
         node: NodeName,
     },

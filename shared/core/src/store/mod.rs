@@ -3,6 +3,8 @@
 //! A store lives on one node, its *home*, and clients reach it through an *endpoint* on their own
 //! node. Its state follows from its inputs alone. So a journal of the inputs restores all of it,
 //! down to the replies that an endpoint has yet to receive.
+//!
+//! Start at [`Store`], and [`Store::apply`] for what changes it.
 
 mod barriers;
 mod blob;
@@ -38,8 +40,8 @@ pub use status::{
     StoreRecord, WaitGroup, Waiter,
 };
 
-/// The longest key. This limit and the next two are those of PyTorch's server. A request beyond a
-/// limit is refused.
+/// The longest key, in bytes. This limit and the next two are those of PyTorch's server. A request
+/// beyond a limit is refused.
 pub const MAX_KEY: usize = 8 << 10;
 pub const MAX_VALUE: usize = 8 << 20;
 pub const MAX_KEYS_IN_REQUEST: usize = 128 << 10;
@@ -78,6 +80,7 @@ pub struct Store {
     /// The replies for the home's own endpoint.
     #[serde(skip)]
     local: VecDeque<(ClientNo, Reply)>,
+    /// The nodes whose endpoints have new replies to fetch.
     #[serde(skip)]
     nodes_with_replies: BTreeSet<NodeName>,
 }

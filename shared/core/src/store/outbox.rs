@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
 
-/// A batch is closed once it weighs this much.
+/// A batch is closed once its messages weigh this many bytes.
 const BATCH: usize = 256 << 10;
 
 /// The unacknowledged messages, of which the first has the number `confirmed`.

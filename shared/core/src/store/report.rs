@@ -1,4 +1,6 @@
 //! Reports a store's contents: its keys, who waits for what, and who has not arrived.
+//!
+//! Start at [`Store::report`].
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,7 +12,7 @@ use crate::cluster::{Duration, NodeName};
 /// A wait is listed under this many of the keys that it lacks.
 const KEYS_OF_A_WAIT: usize = 16;
 
-/// The most of each list that a report has.
+/// How many entries each list of a report has at most.
 #[derive(Clone, Copy)]
 pub struct Detail {
     wait_groups: usize,

@@ -1,4 +1,6 @@
 //! A store's settings, and the status that its home and its endpoints announce.
+//!
+//! [`Spec`] is the settings, and [`Status`] the announcement.
 
 use std::fmt;
 
@@ -15,6 +17,7 @@ pub struct Spec {
     pub home: NodeName,
     /// The nodes that have an endpoint. If the list is empty, all do.
     pub on: Vec<NodeName>,
+    /// The address that the endpoints listen on.
     #[serde(with = "as_text")]
     pub address: IpAddr,
     /// Every user of a node may use its endpoint, and not only those who may use its agent.
@@ -118,6 +121,7 @@ pub struct Status {
 /// The status of a store on its home.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct HomeStatus {
+    /// The id of the store's [`StoreRecord`].
     pub store: u32,
     /// Why the store is not answering.
     pub fault: Option<String>,
@@ -128,6 +132,7 @@ pub struct HomeStatus {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct EndpointStatus {
+    /// The id of the store's [`StoreRecord`].
     pub store: u32,
     pub port: Option<u16>,
     /// Why the endpoint does not listen.
@@ -155,6 +160,7 @@ pub struct Contents {
     pub queues: usize,
     pub bytes: u64,
     pub clients: usize,
+    /// How many of the clients wait for a key or at a barrier.
     pub waiting: usize,
     /// How many keys and queues an earlier job left.
     pub leftovers: usize,
@@ -164,6 +170,7 @@ pub struct Contents {
     /// longest wait. This list and the next may be cut short.
     #[serde(rename = "gatherings")]
     pub wait_groups: Vec<WaitGroup>,
+    /// The first of the queues and keys.
     pub listed: Vec<KeyStatus>,
 }
 
@@ -174,6 +181,7 @@ pub struct KeyStatus {
     pub bytes: usize,
     /// The number of values, if this is a queue.
     pub length: Option<usize>,
+    /// An earlier job wrote this.
     pub is_leftover: bool,
 }
 
@@ -194,6 +202,7 @@ pub struct WaitGroup {
     pub key: Option<String>,
     /// The number of clients that a barrier needs.
     pub size: Option<i64>,
+    /// How many clients wait here, among those whose endpoints are connected.
     pub arrived: usize,
     /// The first clients to arrive.
     pub waiters: Vec<Waiter>,
@@ -201,7 +210,7 @@ pub struct WaitGroup {
     pub missing: Vec<NodeName>,
     /// Processes that are connected, and do not wait here.
     pub absent: Vec<Absentee>,
-    /// An earlier job has set the key, which this one does not see.
+    /// An earlier job set the key, and the present job does not see that value.
     #[serde(default, skip_serializing_if = "core::ops::Not::not")]
     pub was_left: bool,
 }

@@ -1,4 +1,6 @@
 //! A store's keys and queues, the memory that they take, and which job wrote them.
+//!
+//! Start at [`Table`]. A *leftover* is a key or a queue that an earlier job wrote.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -34,9 +36,11 @@ pub(super) struct Table {
     pub entries: BTreeMap<Blob, KeyEntry>,
     /// The queues. An empty one is removed.
     pub queues: BTreeMap<Blob, Queue>,
+    /// The number of the present job.
     pub era: Era,
     /// How many entries and queues are of earlier eras.
     pub leftovers: usize,
+    /// The memory that the entries and queues are charged for. It may not exceed `limit`.
     pub bytes: u64,
     pub limit: u64,
     /// What earlier jobs left, which only the operator sees. No key here is also in use.
@@ -84,6 +88,7 @@ impl Table {
                 || self.is_old(self.queues.get(key).map(|queue| queue.era)))
     }
 
+    /// Ends the present job's era, so that all that clients have written becomes leftovers.
     pub fn end_era(&mut self) {
         self.era += 1;
         let by_clients = self.entries.values().filter(|entry| entry.era.is_some());
@@ -191,6 +196,7 @@ impl Table {
         self.set(key, value, false)
     }
 
+    /// Adds to the counter under `key`, which is stored as decimal text, and returns the total.
     pub fn add(&mut self, key: &Blob, amount: i64) -> Result<i64, String> {
         let old = self.value(key).map_or(Some(0), |text| leading_number(text));
         let total = old

@@ -1,3 +1,5 @@
+//! The store's barriers, queues, links and jobs, driven through its inputs alone.
+
 use proptest::prelude::*;
 
 use super::*;

@@ -1,4 +1,6 @@
 //! The waits under way, indexed by client and by goal. A client has at most one.
+//!
+//! Start at [`Waits::insert`] and [`Waits::reach`].
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -1,5 +1,7 @@
 //! Converts blocks of any element type to f32, and back. The functions on one block are inlined, so
 //! that they take on the caller's instruction set.
+//!
+//! [`load`] and [`store`] convert one block, which here is a run of up to [`BLOCK`] values.
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;

@@ -1,5 +1,7 @@
 //! The element types, as the kernels read them. Every function is inlined, so that it takes on the
 //! caller's instruction set.
+//!
+//! A kernel is generic over [`Element`], and is called through `for_dtype!`.
 
 use std::ops::{Add, Mul, Sub};
 
@@ -18,6 +20,7 @@ pub trait Wide:
     fn is_finite(self) -> bool;
 }
 
+/// A stored element type, and the wider type that arithmetic on it uses.
 pub trait Element {
     type Wide: Wide;
     const SIZE: usize;
@@ -83,6 +86,8 @@ impl Element for F16 {
         let bits = bits_of(bytes);
         let (sign, size) = ((bits & 0x8000) << 16, bits & 0x7fff);
         let magnitude = match size {
+            // Subnormals first, then infinity and NaN, and then normal numbers, whose exponent's
+            // bias grows by 127 − 15.
             ..0x400 => (size as f32 / 16_777_216.0).to_bits(),
             0x7c00.. => size << 13 | 0x7f80_0000,
             _ => (size << 13) + (112 << 23),

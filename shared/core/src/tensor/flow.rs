@@ -34,7 +34,8 @@ fn add_dense_as<T: Element>(
     let mut finite = true;
     let pairs = ours.chunks_exact(T::SIZE).zip(theirs.chunks_exact(T::SIZE));
     for (sum, (ours, theirs)) in sum.chunks_exact_mut(T::Wide::SIZE).zip(pairs) {
-        // The difference of two finite values may overflow, and that of their weighted values cannot.
+        // The difference of two finite values may overflow, and that of their weighted values
+        // cannot.
         let flow = weight * T::get(theirs) - weight * T::get(ours);
         finite &= flow.is_finite();
         let total = if is_blank {

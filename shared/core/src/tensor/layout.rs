@@ -2,6 +2,8 @@
 //!
 //! Tensors of one type lie together, widest type first, with no padding. Every element is then
 //! aligned, and a cut at any multiple of 8 bytes splits none.
+//!
+//! Start at [`Layout`], and [`Layout::chunks`] for how it is cut up for sending.
 
 use std::fmt;
 use std::ops::Range;
@@ -51,7 +53,8 @@ pub enum LayoutError {
     TooLarge,
 }
 
-/// A hash that is equal for two layouts when they can be averaged together.
+/// A hash that is equal for two layouts when they can be averaged together. It covers names, types
+/// and shapes, and no values. Serving's fingerprint of a model is another thing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Fingerprint(u64);
 
@@ -89,9 +92,11 @@ pub struct Difference {
 #[serde(try_from = "Vec<TensorSpec>", into = "Vec<TensorSpec>")]
 pub struct Layout {
     tensors: Vec<TensorSpec>,
+    /// Each tensor's bytes in the flat buffer, in the order of `tensors`.
     ranges: Vec<Range<usize>>,
-    /// One range for all the tensors of each type, in flat order. `pieces` has one for each tensor.
+    /// One range for all the tensors of each type, in flat order.
     segments: Vec<Chunk>,
+    /// One range for each tensor, in flat order.
     pieces: Vec<Chunk>,
     fingerprint: Fingerprint,
 }
@@ -185,6 +190,7 @@ impl Layout {
         self.pieces.iter().map(count).collect()
     }
 
+    /// The size of the whole flat buffer.
     pub fn bytes(&self) -> usize {
         self.segments.last().map_or(0, |segment| segment.range.end)
     }
@@ -245,6 +251,7 @@ impl Layout {
         ))
     }
 
+    /// Describes the first tensor in which the two layouts differ, if any does.
     pub fn first_difference(&self, other: &Self) -> Option<Difference> {
         let longest = self.tensors.len().max(other.tensors.len());
         let pairs = (0..longest).map(|index| (self.tensors.get(index), other.tensors.get(index)));

@@ -2,6 +2,8 @@
 //!
 //! The loops are plain, and compiled once for each instruction set named below; the best that the
 //! processor has is chosen at run time. Every version gives the same bits.
+//!
+//! Start at [`weighted_mean`].
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
@@ -66,7 +68,7 @@ pub fn weighted_mean(
     if mean_is_finite(dtype, parts, weights, out) {
         return Ok(());
     }
-    // The sums show that a part is bad at no cost, and only then is it searched for.
+    // The sums show at no cost that some part is bad. Only then is the value searched for.
     let fault = parts.iter().enumerate().find_map(|(part, bytes)| {
         let (index, value) = dtype
             .values(bytes)
@@ -89,6 +91,7 @@ pub fn weighted_mean(
     "x86_64+avx512f+avx512bw+avx512dq+avx512vl+avx2+fma",
     "x86_64+avx2+fma"
 ))]
+/// Writes the mean to `out`, and returns whether all the sums were finite.
 fn mean_is_finite(dtype: Dtype, parts: &[&[u8]], weights: &Weights, out: &mut [u8]) -> bool {
     match dtype {
         Dtype::F64 => mean_of_doubles(parts, weights, out),
@@ -106,6 +109,7 @@ trait Narrow {
     fn round(means: &[f64], out: &mut [u8]);
 }
 
+/// As `mean_is_finite`, for a type whose sums fit an f64.
 #[inline(always)]
 fn mean_of<T: Narrow>(parts: &[&[u8]], weights: &Weights, out: &mut [u8]) -> bool {
     let total = weights.total.0;
@@ -213,7 +217,8 @@ fn round_to_odd(value: f64) -> f32 {
     f32::from_bits(truncated | u32::from(back != value))
 }
 
-/// There is no wider type than f64, so each sum is a pair: its value, and what rounding took.
+/// As `mean_is_finite`, for f64. There is no wider type, so each sum is a pair: its value, and what
+/// rounding took from it.
 #[inline(always)]
 fn mean_of_doubles(parts: &[&[u8]], weights: &Weights, out: &mut [u8]) -> bool {
     let (total, total_lost) = weights.total;

@@ -1,7 +1,10 @@
 //! Generated f32 data whose mean any member can work out alone, to check an all-reduce.
 //!
 //! Values are small multiples of 1/16, so every sum is exact and the check can demand equal bits.
+//!
+//! [`fill`] makes a member's data, and [`first_error`] checks the mean.
 
+/// A member's value at `index`, in sixteenths: a hash in the range -2048 to 2047.
 fn value(seed: u32, index: usize) -> i32 {
     ((index as u32)
         .wrapping_mul(0x9e37_79b9 ^ (seed << 1))

@@ -8,7 +8,8 @@ use xxhash_rust::xxh3::xxh3_64;
 /// The size of a block, in bytes.
 pub const BLOCK: usize = 1 << 20;
 
-/// What a joiner holds of a state.
+/// The blocks of a state that a joiner has received so far, as their hashes. A block here is
+/// [`BLOCK`] bytes of a snapshot, and not a layer of a model.
 #[derive(Debug, Default)]
 pub struct Blocks {
     /// The hashes of the first blocks, each as it was last written.

@@ -1,5 +1,8 @@
 //! The checkpoints that agents keep: how one is identified, which are retained, and which nodes get
 //! copies.
+//!
+//! Start at [`Checkpoint`]. [`surplus`] chooses those to delete, and [`Checkpoint::takers`] the
+//! nodes that copy one.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -45,11 +48,13 @@ impl Checkpoint {
         )
     }
 
+    /// Whether both hold the same state of the same run, and both or neither are final.
     pub fn is_copy_of(&self, other: &Self) -> bool {
         (&self.run, self.ended) == (&other.run, other.ended)
             && self.position.is_same(&other.position)
     }
 
+    /// Whether this checkpoint supersedes `other`. At the same position, a final one does.
     pub fn is_later_than(&self, other: &Self) -> bool {
         match self.position.is_same(&other.position) {
             true => self.ended && !other.ended,

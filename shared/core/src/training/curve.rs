@@ -1,4 +1,7 @@
 //! Records a node's loss and samples over a whole run, in a bounded number of points.
+//!
+//! Each node's [`Recorder`] builds a [`Curve`], and [`resample`] merges the nodes' curves for a
+//! chart.
 
 use serde::{Deserialize, Serialize};
 
@@ -28,9 +31,9 @@ pub struct Curve {
     pub points: Vec<Point>,
     /// The time since the last point ended.
     pub ended_ago: Duration,
-    /// The loss over the last few seconds, however wide the points have grown. `rate` is likewise
-    /// the latest samples a second.
+    /// The loss over the last few seconds, however wide the points have grown.
     pub loss: Option<f32>,
+    /// The samples a second over the last few seconds.
     pub rate: Option<f32>,
 }
 
@@ -38,7 +41,9 @@ pub struct Curve {
 #[derive(Clone, Copy, Default)]
 struct Sums {
     samples: f64,
+    /// The sum of the reported losses.
     loss: f64,
+    /// How many losses are in `loss`. A report that spans several points counts in part for each.
     losses: f64,
 }
 
@@ -60,7 +65,9 @@ impl Sums {
 /// Builds a curve from a trainer's reports.
 pub struct Recorder {
     began: Moment,
+    /// The time that each bucket covers.
     width: Duration,
+    /// The totals behind each point, oldest first.
     buckets: Vec<Sums>,
     /// The totals since the latest loss and rate were computed, and when that was.
     fresh: (Sums, Moment),
@@ -68,10 +75,12 @@ pub struct Recorder {
     rate: Option<f32>,
     /// When the latest samples came.
     pub last: Moment,
+    /// How long the latest samples took to compute.
     took: Duration,
 }
 
 impl Recorder {
+    /// How often the latest loss and rate are computed anew.
     const LATEST_EVERY: Duration = Duration::from_secs(2);
 
     pub fn new(now: Moment) -> Self {
@@ -162,7 +171,7 @@ impl Recorder {
         }
     }
 
-    /// The time `now`, measured in points.
+    /// The time from `began` to `now`, counted in points. This is not a training state's position.
     fn position(&self, now: Moment) -> f64 {
         (now - self.began).as_secs_f64() / self.width.as_secs_f64()
     }

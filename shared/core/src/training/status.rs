@@ -10,7 +10,9 @@ use crate::cluster::{MemberName, RunName};
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Status {
+    /// The node's members that are catching up.
     pub loading: Vec<Loading>,
+    /// The node's processes of the built-in trainer.
     pub builtin: Vec<Builtin>,
     /// The node's devices, or `None` until the worker has been asked.
     pub devices: Option<Devices>,
@@ -23,6 +25,7 @@ pub struct Loading {
     pub member: MemberName,
     /// The donors that give the state, or have been asked to.
     pub from: Vec<MemberName>,
+    /// The bytes that have arrived so far.
     pub bytes: u64,
     /// The size of the state, known once a donor has a snapshot.
     pub total: Option<u64>,

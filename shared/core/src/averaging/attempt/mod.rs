@@ -1,5 +1,7 @@
 //! An attempt: one member's part in one group. The member waits until all are ready, exchanges
 //! tensors, and then commits or aborts by the protocol in [`super::commit`].
+//!
+//! Start at [`Attempt::advance`]. A *rank* here is a member's index in the group.
 
 mod obstacles;
 mod reports;
@@ -23,6 +25,7 @@ use crate::cluster::{Duration, MemberName, Moment, NodeId, list};
 /// How an attempt ended.
 pub(super) enum Ending {
     Committed,
+    /// Nobody can have committed, so the step may be retried.
     Aborted(Fault),
     /// This member had reported that it holds the result, and could not learn what the others
     /// decided.
@@ -62,6 +65,7 @@ pub(super) struct Attempt {
     weight: Option<f64>,
     /// This agent has been paused, so the others may have given up on it.
     was_paused: bool,
+    /// When this member next repeats its report.
     resend_at: Moment,
     /// An ending that has been decided, and that the next `advance` returns.
     ending: Option<Ending>,
@@ -142,6 +146,7 @@ impl Attempt {
         self.commit_state() >= CommitState::Holding
     }
 
+    /// Takes the exchange's latest byte counts from the driver.
     pub fn progress(&mut self, now: Moment, traffic: Traffic) {
         self.weight = self.weight.or(traffic.weight);
         if let Some(transfer) = &mut self.transfer {
@@ -323,6 +328,7 @@ impl Attempt {
             .count()
     }
 
+    /// When any member last moved a byte, or `None` before the exchange.
     pub fn moved_at(&self) -> Option<Moment> {
         self.transfer.as_ref().map(|transfer| transfer.moved_at)
     }

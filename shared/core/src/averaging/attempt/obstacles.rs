@@ -1,4 +1,6 @@
 //! What holds an attempt up: a description while it waits, and a fault once it has waited too long.
+//!
+//! [`Attempt::blocker`] gives the description, and [`Attempt::obstacle`] the fault.
 
 use super::Attempt;
 use super::transfer::Transfer;
@@ -78,7 +80,8 @@ impl Attempt {
         let Some(transfer) = self.transfer.as_ref().filter(|_| !self.has_reported()) else {
             return;
         };
-        // A peer that has fallen silent stalls every lane, and a reducer that loses it closes its own.
+        // Blame nobody while a peer is silent: it stalls every lane, and a reducer that loses it
+        // closes its own lanes.
         if self
             .other_ranks()
             .any(|rank| cx.bans.is_silent(&self.node(rank).name))

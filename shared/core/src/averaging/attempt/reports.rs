@@ -1,4 +1,7 @@
 //! The reports that an attempt's members send each other, and how a member gives up on a peer.
+//!
+//! [`Attempt::announce`] sends a report, and [`Attempt::receive`] takes one. These go straight to
+//! the peers, and are not the announcements that agents gossip.
 
 use std::collections::BTreeMap;
 
@@ -113,6 +116,7 @@ impl Attempt {
         }
     }
 
+    /// The fault of the lowest rank that this member has given up on.
     pub(super) fn first_loss(&self) -> Option<Fault> {
         self.lost.values().next().cloned()
     }

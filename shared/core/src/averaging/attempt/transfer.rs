@@ -53,6 +53,7 @@ impl Transfer {
         self.moved_at = now;
     }
 
+    /// The longest time without a byte moved, including the pause now under way.
     pub fn longest_pause(&self, now: Moment) -> Duration {
         self.longest_pause.max(now - self.moved_at)
     }
@@ -61,7 +62,8 @@ impl Transfer {
         self.broken.get_or_insert((fault, now + LANE_GRACE));
     }
 
-    /// Whether nothing has moved for the stall limit, which is at most `ceiling`.
+    /// Whether nothing has moved for the stall limit, which is at most `ceiling`. A member that
+    /// cannot tell whose lane is at fault waits [`BLAME_DELAY`] longer.
     pub fn has_stalled(&self, now: Moment, ceiling: Duration, can_blame: bool) -> bool {
         let delay = if can_blame {
             Duration::ZERO
@@ -77,7 +79,8 @@ impl Transfer {
         now - self.moved_at >= SHORTEST_STALL.min(ceiling) * 0.7
     }
 
-    /// Whether a member that leaves now may be leaving a stall that it has caused.
+    /// Whether the exchange has been still for so long that a peer that leaves now may be leaving a
+    /// stall that it has caused.
     pub fn has_begun_to_stall(&self, now: Moment, ceiling: Duration) -> bool {
         now - self.moved_at >= SHORTEST_STALL.min(ceiling) * 0.4
     }

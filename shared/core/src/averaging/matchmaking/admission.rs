@@ -1,4 +1,6 @@
 //! Admission of training members to a group: they must hold the leading state, and have a quorum.
+//!
+//! [`Matchmaker::refuse_stale`] checks the first, and [`Matchmaker::admit`] the second.
 
 use std::collections::BTreeSet;
 
@@ -66,6 +68,7 @@ impl Matchmaker {
 pub(super) struct Obstacle {
     /// A description that follows the words "waiting for".
     pub text: String,
+    /// The members whose return or vote would remove the obstacle.
     pub awaited: Vec<MemberName>,
     pub lacks_quorum: bool,
     /// When the group starts despite the obstacle.

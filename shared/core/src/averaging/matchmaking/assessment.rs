@@ -1,4 +1,6 @@
 //! Decides when a matchmaker's next group is due, and which members it still waits for.
+//!
+//! Start at [`assess`]. The *pool* is the members that have asked for a group, and have none yet.
 
 use std::collections::BTreeSet;
 
@@ -13,7 +15,8 @@ use crate::tensor::Fingerprint;
 const SETTLE_TIME: Duration = Duration::from_millis(500);
 /// The least that members wait for new peers before they are grouped with their last ones again.
 const REGROUP_WAIT: Duration = Duration::from_secs(5);
-/// A step waits for a link to be measured only if half of its time is at least this.
+/// A step waits for a link to be measured only if half of the time to its deadline is at least this
+/// long.
 const SPARE_TIME: Duration = Duration::from_secs(4);
 
 /// A member that has asked the matchmaker for a group.
@@ -42,6 +45,7 @@ impl Candidate {
 
 /// How the pool compares with the group sizes that its members asked for.
 pub(super) struct Assessment {
+    /// The size below which no group starts.
     pub min: usize,
     /// The size at which a group is full.
     pub target: usize,
@@ -49,6 +53,7 @@ pub(super) struct Assessment {
     pub need: usize,
     /// Members that have not asked for a group, and are waited for.
     pub missing: Vec<(MemberId, MemberName)>,
+    /// The highest sequence number in the pool, which the group adopts.
     pub sequence: u64,
     /// When a group is due, or `None` if only more members can make it so.
     pub starts: Option<Moment>,

@@ -2,6 +2,8 @@
 //!
 //! Tensors pass only between a reducer and the others. So two members that cannot reach each other
 //! can be in one group, if neither reduces, and a *hub*, which all can reach, relays their reports.
+//!
+//! [`GroupPlan::plan`] chooses the members, and [`GroupPlan::participants`] their slices.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -20,7 +22,8 @@ const LANES_TO_A_NODE: usize = MAX_GROUP;
 pub(super) struct GroupPlan<'a> {
     /// The members' requests, sorted by name. That order decides the last bit of a sum.
     pub requests: Vec<&'a GroupRequest>,
-    /// False if the cuts leave no way to form a group, when trying anyway is better than waiting.
+    /// Whether the plan keeps lanes off the cuts. It does not if they leave no way to form a group,
+    /// since trying anyway is better than waiting.
     heeds_cuts: bool,
 }
 

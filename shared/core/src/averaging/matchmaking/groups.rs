@@ -1,4 +1,5 @@
-//! Starts the groups that are due.
+//! Starts the groups that are due: [`Matchmaker::start_groups`] selects their members, plans each
+//! group, has it admitted, and answers its members.
 
 use std::sync::Arc;
 

@@ -1,5 +1,8 @@
 //! Handles members of one run whose tensors differ. The matchmaker decides whose schema is the
 //! run's, and refuses the others with a description of the first difference.
+//!
+//! Start at [`Matchmaker::refuse_mismatched`]. A *fingerprint* here is the hash of a schema, and
+//! the *leader* is the schema that counts as the run's.
 
 use std::collections::BTreeMap;
 
@@ -25,6 +28,7 @@ pub(super) struct Cohorts {
 #[derive(Default)]
 struct Cohort {
     members: BTreeMap<MemberId, MemberName>,
+    /// One of these members has committed a round.
     has_rounds: bool,
 }
 

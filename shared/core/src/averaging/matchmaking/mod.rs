@@ -7,6 +7,8 @@
 //!
 //! `assessment` says when a group is due, `moshpit` who is in it, and `group_plan` who reduces
 //! what. `mismatch` and `admission` refuse those that may not be in it.
+//!
+//! Start at [`Matchmaker::advance`].
 
 mod admission;
 mod assessment;
@@ -51,13 +53,16 @@ pub(super) struct Matchmaker {
     idle: BTreeSet<MemberId>,
     /// See [`moshpit::Grouper::opened`].
     opened: usize,
+    /// Each member's latest closed ticket, so that a repeated request gets the same answer.
     closed: BTreeMap<MemberId, Closed>,
     layouts: Layouts,
     /// For each member, the refusals of other members that it has yet to be warned of.
     notices: BTreeMap<MemberId, Vec<Fault>>,
+    /// When the next group is due, if time alone will make it so.
     starts: Option<Moment>,
     /// The pool's size and the missing members, as the candidates were last told.
     last_pending: Option<(usize, Vec<MemberName>)>,
+    /// When the candidates are next sent a `Pending` answer.
     pending_due: Option<Moment>,
     /// When proxies were last asked for.
     asked: Option<Moment>,

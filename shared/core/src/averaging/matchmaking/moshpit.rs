@@ -4,6 +4,8 @@
 //! rank r to line (line × M + r) mod G for the next round. With M^d members that is Moshpit's grid:
 //! any d rounds mix all with all. With members left over there are no lines, and the members of one
 //! group are merely spread over the next groups as evenly as possible.
+//!
+//! [`Grouper::ideal`] is tried first, and [`Grouper::form_groups`] is the fallback.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;

@@ -1,4 +1,6 @@
 //! Commands from trainers and operators.
+//!
+//! A trainer calls [`Averaging::attach`] once, and then [`Averaging::start`] for each step.
 
 use std::collections::BTreeSet;
 

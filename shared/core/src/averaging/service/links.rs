@@ -1,4 +1,7 @@
 //! Inputs about other nodes (their health and their members) and about this node's link.
+//!
+//! [`Averaging::health_changed`] and [`Averaging::member_list_changed`] put the news into the
+//! directory, and [`Averaging::review_links`] acts on it.
 
 use std::collections::BTreeSet;
 

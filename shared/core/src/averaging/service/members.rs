@@ -16,6 +16,7 @@ pub(super) struct Attached {
 pub(super) struct Members {
     node: NodeId,
     attached: BTreeMap<u64, Attached>,
+    /// The serials of each run's members.
     runs: BTreeMap<RunName, BTreeSet<u64>>,
     /// The member of each step under way, both as serials.
     owners: BTreeMap<u64, u64>,

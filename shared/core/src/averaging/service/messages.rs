@@ -1,4 +1,6 @@
 //! Routes each incoming message to the step or the matchmaker that it is for.
+//!
+//! Start at [`Averaging::dispatch`].
 
 use std::collections::btree_map::Entry;
 use std::sync::Arc;

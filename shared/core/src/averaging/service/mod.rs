@@ -2,6 +2,8 @@
 //!
 //! The driver calls a command (see `commands`) or an input with the current time, takes the outputs
 //! from [`Averaging::poll`], and calls [`Averaging::tick`] at the next deadline.
+//!
+//! Each input ends in [`Averaging::settle`], which is the main loop.
 
 mod commands;
 mod links;
@@ -67,6 +69,7 @@ impl Averaging {
 
 /// Inputs.
 impl Averaging {
+    /// Takes a message from another agent's averaging.
     pub fn receive(&mut self, now: Moment, from: &NodeId, message: Message) {
         self.receive_all(now, from, [message]);
     }
@@ -132,6 +135,7 @@ impl Averaging {
         self.settle();
     }
 
+    /// Advances the clock to `now`, and does whatever has fallen due.
     pub fn tick(&mut self, now: Moment) {
         self.set_time(now);
         self.settle();
@@ -140,6 +144,7 @@ impl Averaging {
 
 /// Outputs.
 impl Averaging {
+    /// Takes the next output. The driver calls this after each input, until it returns `None`.
     pub fn poll(&mut self) -> Option<Output> {
         self.cx.outputs.pop_front()
     }
@@ -165,7 +170,8 @@ impl Averaging {
 impl Averaging {
     /// Advances the clock, and notices if this agent was paused.
     fn set_time(&mut self, now: Moment) {
-        // While a step runs, something happens at least every `RESEND_INTERVAL`, unless this agent is frozen.
+        // While a step runs, something happens at least every `RESEND_INTERVAL`, unless this agent
+        // is frozen.
         if now - self.cx.now > RESEND_INTERVAL * 5.0 {
             let steps = self
                 .members

@@ -1,4 +1,7 @@
 //! Inputs and queries about this agent's run records: see [`crate::averaging::registry`].
+//!
+//! [`Averaging::update_record`] learns from other agents' announcements, and
+//! [`Averaging::review_records`] has the changes saved and announced.
 
 use super::Averaging;
 use super::members::Attached;
@@ -74,6 +77,7 @@ impl Averaging {
         self.detach(now, id, what_happened);
     }
 
+    /// Whether any agent's record says that it has granted its proxy to that member.
     pub fn holds_proxy(&self, run: &RunName, name: &MemberName) -> bool {
         self.proxy_holders(run).iter().any(|own| own.name == *name)
     }
@@ -83,6 +87,8 @@ impl Averaging {
         proxies.map(|proxy| proxy.holder.clone()).collect()
     }
 
+    /// Takes the voters and proxy holders for which `is_gone` holds out of the run's quorum.
+    /// Returns whether there were any.
     pub(super) fn dismiss_all(
         &mut self,
         run: &RunName,
@@ -147,7 +153,8 @@ impl Averaging {
             registry.merge(record);
         }
         for lineage in directory.all(run).filter_map(|info| info.lineage.as_ref()) {
-            // A checkpoint of another history says nothing of this run, until the run goes on from it.
+            // A checkpoint of another history says nothing of this run, until the run continues
+            // from it.
             let history = registry.get(run).map(|record| record.tip.history);
             if lineage.is_voter() || history == Some(lineage.position.history) {
                 registry.advance(run, &lineage.position);

@@ -23,6 +23,7 @@ impl<Task: Ord + Clone> Scheduler<Task> {
         }
     }
 
+    /// Makes the task due at once, whatever its deadline.
     pub fn wake(&mut self, task: Task) {
         self.woken.insert(task);
     }

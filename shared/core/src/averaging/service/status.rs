@@ -1,4 +1,7 @@
 //! Read-only queries about members and their steps.
+//!
+//! [`Averaging::status`] is for people, and is made of [`Averaging::member`] for each member.
+//! [`Averaging::member_list`] is for other agents' matchmaking.
 
 use super::Averaging;
 use super::members::Attached;
@@ -7,7 +10,7 @@ use crate::averaging::{MemberInfo, MemberList, MemberStatus, Rejection, Status, 
 use crate::cluster::{MemberId, Moment, StepId};
 
 impl Averaging {
-    /// The members that are attached to this agent.
+    /// What matchmaking needs to know of each member that is attached to this agent.
     pub fn infos(&self) -> Vec<MemberInfo> {
         self.members
             .values()
@@ -35,10 +38,12 @@ impl Averaging {
         (self.members.runs()).flat_map(|run| self.cx.directory.live(run))
     }
 
+    /// Whether the member's trainer is stopped or evicted, or `None` if the member is not attached.
     pub fn is_frozen(&self, id: &MemberId) -> Option<bool> {
         Some(self.members.get(id)?.member.frozen)
     }
 
+    /// The status of a step of this agent, whether it is under way or has lately finished.
     pub fn step(&self, now: Moment, id: &StepId) -> Result<StepStatus, Rejection> {
         let running = self
             .members
@@ -50,6 +55,7 @@ impl Averaging {
         status.ok_or_else(|| Rejection::NoSuchStep(id.clone()))
     }
 
+    /// The full status of one attached member, with its current and its last step.
     pub fn member(&self, now: Moment, id: &MemberId) -> Result<MemberStatus, Rejection> {
         let Attached { member, step } = self
             .members
@@ -92,6 +98,8 @@ impl Averaging {
         })
     }
 
+    /// The status of all of this agent's members, and its latest finished steps, as the console
+    /// shows them.
     pub fn status(&self, now: Moment) -> Status {
         Status {
             members: self
@@ -103,6 +111,7 @@ impl Averaging {
         }
     }
 
+    /// Looks for a finished step in the history, and then among the members' last steps.
     pub(super) fn find_finished(&self, id: &StepId) -> Option<&StepStatus> {
         let last = self
             .members

@@ -1,4 +1,7 @@
 //! Commands and queries of training members: declaring a lineage, and finding the leading state.
+//!
+//! Start at [`Averaging::run_view_at`], which tells a trainer whether it must catch up, and from
+//! whom.
 
 use super::Averaging;
 use super::members::Attached;
@@ -10,7 +13,9 @@ use crate::cluster::{Duration, MemberId, Moment, NodeName, Position, RunName, St
 /// A training member's place in its run, as far as its agent knows.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct RunView {
+    /// How the member's state compares with the leading one.
     pub relation: Relation,
+    /// The position of the state that the run continues from.
     pub leading: Position,
     /// The members that hold the leading state, the senior first. This is empty if the member is up
     /// to date.
@@ -107,7 +112,8 @@ impl Averaging {
         let leader_state =
             LeadingState::among(&self.cx, &info.run, &claims).ok_or(Rejection::NotTraining)?;
         let relation = leader_state.relation(&lineage);
-        // An announcement may be some rounds old, so a member's round says nothing of its rank.
+        // An announcement may be some rounds old, so the senior member is chosen without regard to
+        // rounds.
         let senior = claims.iter().min_by_key(|own| own.precedence());
         let is_senior = senior.is_some_and(|own| own.id == id);
         claims.retain(|own| {

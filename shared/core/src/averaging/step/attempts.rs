@@ -86,7 +86,8 @@ impl Step {
                 self.last_fault = Some(fault);
             }
         }
-        // Retry at once after one or two faults. More suggest a lasting fault, so back off.
+        // Retry at once after one or two faults. More suggest a lasting fault, so back off, from 50
+        // ms doubling up to 1.6 s.
         let pause = match self.retries {
             0..=2 => Duration::ZERO,
             retries => Duration::from_millis(50 << (retries - 3).min(5)),

@@ -2,6 +2,8 @@
 //!
 //! It is `looking_for_group` while it has a [`Search`], and `awaiting_trigger` and then
 //! `running_allreduce` while it has an [`Attempt`]. A failed attempt leads to a new search.
+//!
+//! Start at [`Step::advance`].
 
 mod attempts;
 mod report;
@@ -73,6 +75,7 @@ pub(super) struct Step {
 }
 
 impl Step {
+    /// Creates a step that is looking for a group. It sends nothing before the first `advance`.
     pub fn start(
         cx: &mut Context,
         member: &Member,
@@ -117,6 +120,7 @@ impl Step {
         Ok(step)
     }
 
+    /// Sets the weight or the scheduled time, unless an exchange has begun.
     pub fn change(&mut self, now: Moment, change: StepChange) -> Result<(), Rejection> {
         if let Some(weight) = change
             .weight
@@ -164,6 +168,7 @@ impl Step {
         Ok(())
     }
 
+    /// Whether the step has a group, and `member` is not in it.
     pub fn is_grouped_without(&self, member: &MemberId) -> bool {
         let is_other = |participant: &Participant| participant.ticket.member != *member;
         matches!(&self.phase, Phase::Grouped(attempt) if attempt.group.participants.iter().all(is_other))
@@ -186,7 +191,8 @@ impl Step {
         self.retries > 0 || matches!(self.phase, Phase::Grouped(_))
     }
 
-    /// Whether it is too late to cancel.
+    /// Whether the member has told its peers that it holds the result, when it is too late to
+    /// cancel.
     pub fn has_reported(&self) -> bool {
         matches!(&self.phase, Phase::Grouped(attempt) if attempt.has_reported())
     }
@@ -375,17 +381,18 @@ impl Step {
         }
     }
 
+    /// The hard deadline, if the step has a timeout.
     fn deadline(&self) -> Option<Moment> {
         self.options.timeout.map(|timeout| self.started + timeout)
     }
 
-    /// When the step times out.
+    /// When the step times out: at its deadline or, without one, when its patience runs out.
     fn timeout_at(&self, cx: &Context) -> Moment {
         let progress = self.progressed_at.max(self.scheduled.unwrap_or_default());
         self.deadline().unwrap_or(progress + cx.config.patience)
     }
 
-    /// Has the matchmaker told at once that the step's request has changed.
+    /// Makes the step send its group request again at once, because the contents have changed.
     pub fn request_changed(&mut self, now: Moment) {
         if let Phase::Looking(search) = &mut self.phase {
             search.ask_again(now);

@@ -9,6 +9,7 @@ use crate::averaging::{Outcome, Stage, StepStatus, Wait, WaitKind};
 use crate::cluster::Moment;
 
 impl Step {
+    /// The step's status while it is under way.
     pub fn status(&self, cx: &Context, member: &Member, now: Moment) -> StepStatus {
         let blocker = self.blocker(member, now);
         let attempt = match &self.phase {

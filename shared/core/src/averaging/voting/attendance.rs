@@ -1,5 +1,7 @@
 //! Works out what has become of each voter of an earlier round: whether it is in the group, known
 //! to be gone, or perhaps continuing the run elsewhere.
+//!
+//! Start at [`Election::attendance`].
 
 use super::Election;
 use super::count::{Attendance, Count};
@@ -39,7 +41,8 @@ impl<'a> Election<'a> {
         let may_return = match occupancy {
             Some(Occupancy::Vacant) => false,
             Some(Occupancy::Suspended | Occupancy::Awaited) => true,
-            // If the voter is released, its own agent's record is out of date.
+            // A released voter that still shows as attached means that its agent's record is out of
+            // date.
             Some(Occupancy::Attached) => is_released,
             None => is_released && (!self.cx.has_seen_leave(&voter.id) || self.is_back(voter)),
         };

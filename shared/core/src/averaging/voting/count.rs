@@ -31,6 +31,7 @@ impl Count<'_> {
         self.0.iter().any(|(_, attendance)| wanted(*attendance))
     }
 
+    /// The count without the voters whose attendance is `left`.
     pub fn without(&self, left: Attendance) -> Self {
         Self(
             self.0

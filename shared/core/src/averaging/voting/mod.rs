@@ -9,6 +9,9 @@
 //! members that died. It then starts a branch of the history, so that a newer state which turns up
 //! later is recognised as such. It must still hold a quorum of votes that no other group can have:
 //! those of its own voters, those of the dead that it succeeds, and any granted by [`Proxy`].
+//!
+//! Start at [`decide`], which gathers what is known, and then [`Election::vote`], which applies the
+//! rule. The *tip* is the run's latest known round.
 
 mod approval;
 mod attendance;
@@ -87,6 +90,7 @@ struct Election<'a> {
     cx: &'a Context,
     run: &'a RunName,
     group: &'a [&'a GroupRequest],
+    /// The position of the state that the group's members hold. It may be older than the tip.
     base: &'a Position,
     /// The run's records. Those that came with the group's requests are first, as they are the
     /// freshest.

@@ -1,4 +1,7 @@
 //! Counts the proxies that a group holds, and works out which it must still ask for.
+//!
+//! A *proxy* is an agent's grant of its absent voters' votes to one group. Start at
+//! [`Election::missing_proxies`].
 
 use super::Election;
 use super::count::{Attendance, Count};

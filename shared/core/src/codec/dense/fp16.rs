@@ -7,6 +7,7 @@ use crate::tensor::convert::{convert_scaled, largest_magnitude_of};
 
 /// The largest value of a chunk is given this exponent, which is one below fp16's largest.
 const TARGET_EXPONENT: i32 = 14;
+/// The largest power of two that a chunk is scaled by. Its inverse is still a normal f32.
 const MAX_SHIFT: u8 = 126;
 const F32_EXPONENT_BIAS: i32 = 127;
 const F32_MANTISSA_BITS: u32 = 23;

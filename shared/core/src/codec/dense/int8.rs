@@ -1,6 +1,8 @@
 //! The `int8` codec: blockwise absmax quantization, with error feedback.
 //!
 //! A block is its scale as an f32, and then each of up to 256 values as a multiple of that scale.
+//!
+//! A *block* here is that group of values, and not a layer of a model. Start at [`quantize_block`].
 
 use multiversion::multiversion;
 
@@ -71,7 +73,8 @@ fn quantize_blocks(dtype: Dtype, values: &[u8], errors: &mut [u16], out: &mut [u
     Some(())
 }
 
-/// `None` if a value is beyond `limit`, with or without its earlier error.
+/// Adds each value's earlier error to it, writes the block to `out`, and stores the new errors.
+/// Returns `None` if a value is beyond `limit`, with or without its earlier error.
 #[inline(always)]
 fn quantize_block(
     values: &mut [f32],

@@ -3,6 +3,9 @@
 //! A frame's payload is two bytes of header, and then the values. The first byte says whether they
 //! are quantized. The second is the quantizer's own. A chunk that a quantizer cannot hold (a value
 //! too large or too small for it, NaN, infinity) travels as it is, so nothing is ever clipped.
+//!
+//! Callers use [`DenseCodec::encode`] and [`DenseCodec::decode`]. Each codec implements
+//! [`Quantizer`].
 
 mod bf16;
 mod fp16;
@@ -22,6 +25,7 @@ use crate::tensor::Dtype;
 
 const QUANTIZERS: &[&dyn Quantizer] = &[&fp16::Fp16, &bf16::Bf16, &int8::Int8];
 
+/// The size of a payload's header, in bytes.
 const HEADER: usize = 2;
 const UNQUANTIZED: u8 = 0;
 const QUANTIZED: u8 = 1;
@@ -34,7 +38,7 @@ const MAX_F16: f32 = 65_504.0;
 /// One way to store values in fewer bits. It must give the same bits on every CPU, so its loops are
 /// plain, and compiled once for each instruction set.
 pub trait Quantizer: Sync {
-    /// What users type.
+    /// The codec's name, as users type it.
     fn name(&self) -> &'static str;
 
     /// The size in bytes of that many quantized values.
@@ -58,10 +62,12 @@ pub trait Quantizer: Sync {
         out: &mut [u8],
     ) -> Option<u8>;
 
-    /// `quantized` has the right size, but comes from a peer and may hold anything.
+    /// Fills `values` from what `quantize` wrote. `quantized` has the right size, but comes from a
+    /// peer and may hold anything.
     fn dequantize(&self, dtype: Dtype, header: u8, quantized: &[u8], values: &mut [u8]);
 }
 
+/// A choice of dense codec, or of none. It is parsed from its name, and serialized as that.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub enum DenseCodec {

@@ -1,3 +1,5 @@
+//! Round trips through each dense codec, at the edges of its range and with error feedback.
+
 use proptest::prelude::*;
 
 use super::*;

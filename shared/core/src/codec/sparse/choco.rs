@@ -6,8 +6,9 @@ use super::{Contribution, PublicCopy, Sparsifier};
 use crate::codec::frame;
 use crate::tensor::{Chunk, flow};
 
-/// The default gamma, as a multiple of the fraction. A value is sent once in 1 / fraction rounds and
-/// pulls on its neighbours all that time, so members overshoot one another from about 3 on.
+/// The default gamma, as a multiple of the fraction. A value is sent once in 1 / fraction rounds,
+/// and pulls on its neighbours all that time. So from a multiple of about 3 on, members overshoot
+/// one another.
 const GAMMA_PER_FRACTION: f64 = 2.5;
 
 pub struct Choco;
@@ -17,7 +18,8 @@ impl Sparsifier for Choco {
         "choco:FRACTION:GAMMA"
     }
 
-    /// It is rounded to three digits, since it is shown.
+    /// The step size for that fraction, at most 1. It is rounded to three digits, since it is
+    /// shown.
     fn default_gamma(&self, fraction: f64) -> Option<f64> {
         let rounded = format!("{:.2e}", GAMMA_PER_FRACTION * fraction).parse();
         Some(rounded.map_or(1.0, |gamma: f64| gamma.min(1.0)))
@@ -27,7 +29,8 @@ impl Sparsifier for Choco {
         PublicCopy::Mixed
     }
 
-    /// The sum carries over from the last round, so only both ends' changes are added.
+    /// Adds the flow between the two ends' changes to their public copies. That is enough, since
+    /// the sum carries over from the last round.
     fn add_flow(
         &self,
         _: f64,

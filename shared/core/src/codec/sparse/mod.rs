@@ -1,5 +1,7 @@
 //! Sparse codecs, which send only a fraction of the values. A receiver does not decode them into
 //! tensors: it adds the *flow* of each value that came, `weight · (theirs − ours)`, to a sum.
+//!
+//! Callers use [`SparseCodec`]. Each codec implements [`Sparsifier`].
 
 mod choco;
 mod random;
@@ -15,7 +17,8 @@ use crate::tensor::Chunk;
 
 const SPARSIFIERS: &[&dyn Sparsifier] = &[&topk::TopK, &random::RandomSubset, &choco::Choco];
 
-/// With f32, that is just under a fifth of the bytes.
+/// The fraction of the values that is sent, unless the codec's name gives one. With f32, that is
+/// just under a fifth of the bytes.
 const DEFAULT_FRACTION: f64 = 0.15;
 
 /// One way to choose the values that are sent.
@@ -23,7 +26,7 @@ trait Sparsifier: Sync {
     /// Its name and its numbers, as an error message shows them: `topk:FRACTION`.
     fn usage(&self) -> &'static str;
 
-    /// `None` if it has no step size of its own.
+    /// The default step size for that fraction, or `None` if the codec has no step size.
     fn default_gamma(&self, _fraction: f64) -> Option<f64> {
         None
     }
@@ -70,11 +73,14 @@ pub type Packet = Vec<Vec<u8>>;
 /// What a member offers its neighbours in one step.
 #[derive(Clone, Copy)]
 pub struct Contribution<'a> {
+    /// The member's whole flat buffer, as it lies in the slot.
     pub values: &'a [u8],
     pub round: u64,
+    /// The frames that [`SparseCodec::select`] made. It is empty for a codec without a public copy.
     pub packet: &'a [Vec<u8>],
 }
 
+/// A choice of sparse codec, with its parameters.
 #[derive(Clone, Copy)]
 pub struct SparseCodec {
     sparsifier: &'static dyn Sparsifier,
@@ -89,7 +95,8 @@ impl SparseCodec {
         SPARSIFIERS.iter().map(|sparsifier| sparsifier.usage())
     }
 
-    /// `None` if there is no codec of that name. `next_number` gives those that follow the name.
+    /// The codec of that name, or `None` if there is none. `next_number` gives the numbers that
+    /// follow the name.
     pub(super) fn parse(
         name: &str,
         mut next_number: impl FnMut() -> Result<Option<f64>, CodecError>,

@@ -3,6 +3,9 @@
 //! It is a radix select, so it needs no copy of the values. A change's magnitude is an f32 without
 //! its sign, whose 31 bits order as the number does. One pass makes a histogram of the upper 16
 //! bits, and a second one of the lower 15, within the bin that holds the threshold.
+//!
+//! [`Threshold::find`] makes those passes, and [`Threshold::take`] then writes each chunk's
+//! entries.
 
 use crate::tensor::Chunk;
 use crate::tensor::element::{Element, Wide, for_dtype};
@@ -12,11 +15,12 @@ const UPPER_BITS: u32 = 31 - LOWER_BITS;
 /// An entry's first byte, if its gap is too large for one byte.
 const LONG_GAP: u8 = 255;
 
-/// Every change above `magnitude` is chosen, and some of those that equal it. These ties take turns
-/// from step to step, so even a value that never changes is sent again, for a neighbour that
-/// missed it.
+/// The cut-off that chooses the largest changes: every one above `magnitude`, and some of those
+/// that equal it. These ties take turns from step to step, so even a value that never changes is
+/// sent again, for a neighbour that missed it.
 pub struct Threshold {
     magnitude: u32,
+    /// How many changes equal `magnitude`.
     ties: u64,
     ties_to_choose: u64,
     /// Counts ties, modulo `ties`. One is chosen while this is below `ties_to_choose`.

@@ -1,5 +1,8 @@
 //! Finds a good layout by simulated annealing. The energy is the weighted squared shortfall of each
 //! block, and the weight of a block that stays weak keeps growing.
+//!
+//! Start at [`layout`]. A *piece* is a server to be placed, and a block's *weight* is its factor in
+//! the energy.
 
 use super::Problem;
 use crate::cluster::StableRng;
@@ -20,9 +23,11 @@ const WEIGHT_GROWTH: f64 = 0.05;
 /// The state of the annealing.
 struct Layout<'a> {
     problem: Problem<'a>,
+    /// The first block of each piece.
     starts: Vec<usize>,
     capacities: Vec<f64>,
     weights: Vec<f64>,
+    /// The capacity that a block's shortfall is measured from: the upper bound on the bottleneck.
     goal: f64,
 }
 

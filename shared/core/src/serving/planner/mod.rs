@@ -3,6 +3,8 @@
 //!
 //! Annealing finds a good layout of any size. A branch-and-bound search then looks for a better
 //! one, and is exact for up to seven servers.
+//!
+//! Start at [`Problem::solve`]. A *layout* here is the first block of each piece.
 
 mod anneal;
 mod moves;

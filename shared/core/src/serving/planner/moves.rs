@@ -1,4 +1,7 @@
 //! Reaches a good enough layout with few moves, since each move makes a server load blocks.
+//!
+//! [`Problem::climb`] improves the present layout, and [`Problem::restore_starts`] undoes the moves
+//! that a layout does not need.
 
 use super::Problem;
 use crate::serving::petals::{best_window, min_capacity};
@@ -29,8 +32,8 @@ impl Problem<'_> {
         starts
     }
 
-    /// Returns each piece to its start in `original_starts`, alone or in exchange for a piece that is there,
-    /// as long as the bottleneck stays at `floor`.
+    /// Returns each piece to its start in `original_starts`, alone or in exchange for a piece that
+    /// is there, as long as the bottleneck stays at `floor` or above.
     pub fn restore_starts(
         self,
         mut starts: Vec<usize>,

@@ -2,6 +2,8 @@
 //!
 //! The first block that is too weak needs another piece, and that piece does most good if it starts
 //! there. So only the order of the pieces has to be tried.
+//!
+//! Start at [`improve`].
 
 use super::{Piece, Problem, TIE};
 use crate::serving::petals::{best_window, min_capacity};
@@ -13,11 +15,14 @@ const GAINS: usize = 16;
 /// The most pieces for which the search is exhaustive.
 const EXACT: usize = 7;
 
+/// The state of one depth-first search for a layout above `target`.
 struct Search<'a> {
     pieces: &'a [Piece],
     /// The capacity that every block must exceed.
     target: f64,
+    /// The first block of each piece that has been placed so far.
     starts: Vec<Option<usize>>,
+    /// How many more placements may be tried.
     effort: usize,
 }
 

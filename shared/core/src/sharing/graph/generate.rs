@@ -1,5 +1,7 @@
 //! Generates the standard topologies. Every agent must get the same graph, so each algorithm is
 //! part of the wire format. All the graphs are connected, at any size.
+//!
+//! Start at [`Kind::edges`].
 
 use std::collections::BTreeSet;
 use std::fmt;

@@ -1,4 +1,6 @@
 //! The graphs that say who mixes with whom, and the topologies from which they are made.
+//!
+//! An operator sets a [`Topology`], and [`Topology::graph`] makes each round's [`Graph`] from it.
 
 mod error;
 mod generate;
@@ -51,6 +53,7 @@ impl Graph {
         Self { neighbours }
     }
 
+    /// The number of vertices.
     pub fn size(&self) -> usize {
         self.neighbours.len()
     }
@@ -180,6 +183,7 @@ impl Topology {
         }
     }
 
+    /// The number of members that the topology is meant for, if it says.
     pub fn size(&self) -> Option<u32> {
         match self {
             Self::Fixed { size, .. } => Some(*size),

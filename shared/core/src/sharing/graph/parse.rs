@@ -1,5 +1,7 @@
 //! Parses a graph file: an edge list or an adjacency list, as programs write them or people type
 //! them.
+//!
+//! Start at [`parse`]. A *layout* here is the way in which a file lists its edges.
 
 use std::collections::BTreeSet;
 

@@ -1,4 +1,6 @@
 //! Splits a graph file into rows of words, and deals with comments, headers and separators.
+//!
+//! Start at [`split`].
 
 use super::error::ParseError;
 use super::{MAX_VERTICES, Vertex};
@@ -17,7 +19,7 @@ const END_NAMES: [[&str; 2]; 9] = [
     ["node_1", "node_2"],
 ];
 const DELIMITERS: [char; 3] = [',', ';', '\t'];
-/// How much of a wrong word an error shows.
+/// How many characters of a wrong word an error shows.
 const QUOTED: usize = 24;
 
 /// A line that is neither blank nor a comment.
@@ -42,6 +44,7 @@ struct Header {
     delimiter: Option<char>,
     ends: [usize; 2],
     weight: Option<usize>,
+    /// The number of columns that have a name.
     width: usize,
 }
 
@@ -53,6 +56,7 @@ impl Row {
 }
 
 impl Header {
+    /// Reads a line as a header. Returns `None` unless it names the two ends of an edge.
     fn parse(text: &str) -> Option<Self> {
         let delimiter = DELIMITERS.into_iter().find(|d| text.contains(*d));
         let names = cells(&text.to_lowercase(), delimiter);
@@ -69,12 +73,14 @@ impl Header {
         })
     }
 
+    /// Whether a line of a table with further columns has a vertex in both of the end columns.
     fn is_edge(&self, text: &str) -> bool {
         let cells = cells(text, self.delimiter);
         let is_vertex = |&column: &usize| cells.get(column).is_some_and(|c| vertex(c, 0).is_ok());
         self.width > 2 && self.delimiter.is_some() && self.ends.iter().all(is_vertex)
     }
 
+    /// The words for the two ends of the edge on a line below the header.
     fn ends_of(&self, text: &str, line: usize) -> Result<Vec<String>, ParseError> {
         if self.width == 2 && self.ends == [0, 1] {
             return Ok(words(text));
@@ -159,6 +165,7 @@ fn without_attributes(text: &str) -> &str {
     }
 }
 
+/// Splits a line of a table at `delimiter`, keeping empty cells so that the columns line up.
 fn cells(text: &str, delimiter: Option<char>) -> Vec<String> {
     let Some(delimiter) = delimiter else {
         return words(text);
@@ -173,6 +180,7 @@ fn cells(text: &str, delimiter: Option<char>) -> Vec<String> {
     text.split(ends_cell).map(cell).collect()
 }
 
+/// Splits a line at any separator, and drops empty words.
 fn words(text: &str) -> Vec<String> {
     let parts = |c: char| c.is_whitespace() || ",;\"'()[]{}\u{feff}\u{200b}".contains(c);
     let text = text

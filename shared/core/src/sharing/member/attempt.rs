@@ -1,4 +1,6 @@
 //! An attempt: one try at a round, with the state of each of its edges.
+//!
+//! Start at [`Attempt`].
 
 use std::collections::BTreeMap;
 
@@ -24,8 +26,10 @@ pub enum Phase {
 
 /// One member's try at one round.
 pub struct Attempt {
+    /// The attempt's number. Each member counts its own.
     pub number: u64,
     pub round: u64,
+    /// The index of the slot of shared memory that holds the member's tensors.
     pub slot: usize,
     pub phase: Phase,
     pub edges: Vec<Edge>,
@@ -35,7 +39,7 @@ pub struct Attempt {
     pub not_finite: Option<String>,
     /// The member is new, and copies a neighbour's tensors rather than mix.
     pub adopts: bool,
-    /// The edges whose earlier flows the sum still holds.
+    /// Under CHOCO, the edges whose earlier flows the sum still holds.
     pub carried: BTreeMap<TrainerToken, Link>,
 }
 
@@ -65,6 +69,7 @@ pub struct Inflow {
     pub pull: Option<(u64, Form)>,
     /// The whole flow is in the sum.
     pub is_whole: bool,
+    /// The latest pull of this flow has failed.
     pub has_failed: bool,
 }
 
@@ -116,6 +121,7 @@ impl Attempt {
         self.phase == Phase::Ready
     }
 
+    /// The number of edges that the trainer has chosen to mix over.
     pub fn degree(&self) -> usize {
         self.edges.iter().filter(|edge| edge.chosen).count()
     }
@@ -156,6 +162,7 @@ impl Attempt {
         mixed.chain((self.payments.iter_mut()).map(|(occupant, inflow)| (&*occupant, inflow, true)))
     }
 
+    /// The names of the neighbours whose flows this attempt mixes in.
     pub fn partners(&self) -> Vec<MemberName> {
         self.mixed()
             .map(|(occupant, _)| occupant.name.clone())

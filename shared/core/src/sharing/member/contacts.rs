@@ -3,6 +3,8 @@
 //!
 //! A neighbour that is early needs no queue: its update is kept, and its tensors stay in its own
 //! slot.
+//!
+//! [`Member::receive`] takes a message, and [`Member::send_updates`] sends those that are due.
 
 use std::collections::BTreeSet;
 
@@ -29,6 +31,7 @@ pub struct Contact {
     id: MemberId,
     /// The latest update, with the id that it was sent under.
     update: Option<(MemberId, Update)>,
+    /// When the latest update arrived.
     heard: Option<Moment>,
     /// An update to the trainer is due.
     due: bool,
@@ -37,6 +40,7 @@ pub struct Contact {
     unanswered: Option<Moment>,
     /// When a lane from the trainer last failed.
     broke: Option<Moment>,
+    /// Until when the edge to the trainer is left out, after its lanes or its agent failed.
     avoided_until: Option<Moment>,
 }
 
@@ -63,6 +67,7 @@ impl Member {
         (cx.membership.presence(&occupant.id).err()).or(is_avoided.then_some(EdgeState::Broken))
     }
 
+    /// The trainer's member, if this one can exchange with it now.
     pub(super) fn reachable<'a>(
         &self,
         cx: &Context<'a>,
@@ -137,6 +142,7 @@ impl Member {
         }
     }
 
+    /// Takes a message from another member.
     pub fn receive(&mut self, cx: &mut Context, from: MemberId, body: Body) {
         match body {
             Body::Update(update) => self.receive_update(cx, from, update),
@@ -291,7 +297,8 @@ impl Member {
         }
     }
 
-    /// The lowest round in which this member may still mix with that trainer.
+    /// The lowest round in which this member may still mix with that trainer. It is a bare round
+    /// number, unlike a training state's position.
     fn position(&self, token: TrainerToken) -> u64 {
         self.attempt().map_or(self.round, |attempt| {
             let is_offered = attempt.edge_to(token).is_some_and(|edge| edge.offered);

@@ -4,6 +4,8 @@
 //! All flows go into one sum as they arrive, so memory does not depend on the degree. A flow that
 //! breaks off cannot be taken out again. The sum is then restarted, and the other neighbours, who
 //! still hold their slots, are pulled once more.
+//!
+//! Start at [`Member::exchange`]. The driver's results come in through [`Member::pulled`].
 
 use super::attempt::{Attempt, Basis, Edge, Inflow, Phase};
 use super::{Context, MAX_ROUND, Member};

@@ -3,6 +3,8 @@
 //! A step waits for its round and has its trainer load a slot (`prepare`), pulls its neighbours'
 //! tensors (`exchange`), and ends when the trainer has added the sum to its tensors. That addition
 //! is the only commit point, so a step can be cancelled at any moment before it.
+//!
+//! Start at [`Member::advance`].
 
 mod attempt;
 mod contacts;
@@ -37,6 +39,7 @@ const MAX_ROUND: u64 = 1 << 62;
 pub struct MemberSpec {
     pub run: RunName,
     pub token: TrainerToken,
+    /// The vertex that the trainer asks for. Without one, the member is given a free vertex.
     pub rank: Option<Vertex>,
     pub layout: Arc<Layout>,
     /// The codec.
@@ -63,6 +66,7 @@ pub struct Resume {
     pub saved_state: SavedState,
     /// The last attempt whose sum the trainer has added to its tensors.
     pub taken: u64,
+    /// The last round that the trainer has completed.
     pub round: u64,
 }
 
@@ -71,8 +75,11 @@ pub struct Resume {
 #[serde(default)]
 pub struct Begin {
     pub timeout: Option<Duration>,
-    /// As in [`Resume`]. It decides whether a step that was left open counts.
+    /// The last attempt whose sum the trainer has added to its tensors. It decides whether a step
+    /// that was left open counts.
     pub taken: u64,
+    /// The round that the trainer's tensors are from. It is used only before the member's first
+    /// round.
     pub round: u64,
 }
 
@@ -105,6 +112,7 @@ pub enum Instruction {
         sent: Vec<(Vertex, u64)>,
         saved_state: SavedState,
     },
+    /// The step is over, and there is nothing to add.
     Ended {
         ending: Ending,
     },
@@ -167,8 +175,9 @@ pub struct Member {
     updates_sent: u64,
     /// How many pulls the member has started, which numbers them.
     pulls: u64,
-    /// See `Offer::version`.
+    /// Counts the changes to the member's public copy. Each offer carries it.
     version: u64,
+    /// Under CHOCO, what the last round's sum was made of, if the next round can build on it.
     basis: Option<Basis>,
     step: Option<Step>,
     /// The last finished step: when it ended, its status, and how it ended.
@@ -180,7 +189,9 @@ pub struct Member {
     last_edges: Vec<EdgeStatus>,
     traffic: BTreeMap<Vertex, Traffic>,
     frozen: bool,
+    /// When the member last offered tensors that were not finite, unless finite ones have followed.
     not_finite_since: Option<Moment>,
+    /// An operator has asked for a round, and the member has not stepped since.
     pub requested: bool,
 }
 

@@ -1,5 +1,7 @@
 //! The first half of a step: it finds its round and its neighbours, and has the tensors loaded and
 //! packed.
+//!
+//! Start at [`Member::prepare`]. [`Member::load`] and [`Member::packed`] follow it, in that order.
 
 use std::collections::BTreeMap;
 
@@ -43,6 +45,7 @@ impl Member {
         }
     }
 
+    /// Opens an attempt at the member's next round. The error says what it must wait for first.
     fn try_to_prepare(&mut self, cx: &mut Context) -> Result<(), Wait> {
         if let Some(text) = cx.assembly {
             return Err(wait(WaitKind::Assembly, Vec::new(), text.to_owned()));
@@ -136,6 +139,7 @@ impl Member {
         }
     }
 
+    /// Ends the step as a mismatch with the run, for that cause.
     fn refuse(&mut self, cx: &mut Context, cause: &str) {
         let name = &self.info.occupant.name;
         let run = cx.run;
@@ -164,6 +168,8 @@ impl Member {
         awaited.map(|(.., unsettled)| unsettled.member).collect()
     }
 
+    /// Takes a slot, creates the attempt with an edge to each neighbour, and tells the trainer to
+    /// load.
     fn open_attempt(&mut self, cx: &mut Context, neighbours: Vec<(Vertex, Option<Occupant>)>) {
         let edge = |(vertex, occupant): (Vertex, Option<Occupant>)| {
             let occupant = occupant.or_else(|| cx.membership.absentee(vertex).cloned());

@@ -1,4 +1,6 @@
 //! Describes a member: its trainer's next instruction, its status, its traffic and its events.
+//!
+//! Start at [`Member::instruction`] and [`Member::status`].
 
 use super::attempt::{Attempt, Edge, Phase};
 use super::{Context, Instruction, Member, SavedState};
@@ -22,6 +24,7 @@ pub struct Traffic {
 }
 
 impl Traffic {
+    /// The bytes sent a second, over the last one to two windows.
     fn rate(&self, now: Moment) -> u64 {
         let is_stale = now - self.marks[1].0 > WINDOW;
         let (then, sent) = self.marks[usize::from(is_stale)];
@@ -217,6 +220,8 @@ impl Member {
         self.last_edges = edges;
     }
 
+    /// The member's status for the console. `room` is the number of vertices that members may
+    /// occupy.
     pub fn status(
         &self,
         now: Moment,

@@ -3,6 +3,8 @@
 //! A member's step is the sum of a *flow* over each edge: `weight · (theirs − ours)`. The two ends
 //! of an edge compute opposite flows, which is what keeps the mean. Flows are summed in f32, or in
 //! f64 for f64, and the trainer adds the sum to its tensors.
+//!
+//! Start at [`Mixer::encode`] for the sender, and [`Mixer::add_flow`] for the receiver.
 
 mod sketch;
 #[cfg(test)]
@@ -17,7 +19,7 @@ use crate::codec::frame::Malformed;
 use crate::codec::{Codec, Contribution, DenseCodec, Packet};
 use crate::tensor::{Chunk, Layout, flow};
 
-/// The size of a chunk, chosen so that a u16 can index its values.
+/// The size of a chunk in bytes, chosen so that a u16 can index its values.
 const CHUNK_BYTES: usize = 128 << 10;
 
 /// How a neighbour asks for the tensors.
@@ -95,7 +97,8 @@ impl Mixer {
         sketch::sketch(&self.chunks, values)
     }
 
-    /// See [`crate::codec::SparseCodec::select`]. A dense codec has no packet.
+    /// Chooses what a sparse codec sends in this step: see [`crate::codec::SparseCodec::select`].
+    /// For a dense codec the packet is empty.
     pub fn pack(&self, sequence: u64, values: &mut [u8], public: &mut [u8]) -> Packet {
         match self.codec {
             Codec::Dense(_) => Packet::new(),
@@ -143,7 +146,8 @@ impl Mixer {
         let values = &own.values[chunk.range.clone()];
         let (ours, theirs) = match self.codec_for(index, form) {
             Codec::Dense(DenseCodec::None) => (values, theirs),
-            // Ours goes through the codec too, or the two ends' flows would not be opposite.
+            // This member's values go through the codec too, or the two ends' flows would not be
+            // opposite.
             Codec::Dense(codec @ DenseCodec::Quantized(_)) => {
                 scratch.theirs.resize(values.len(), 0);
                 codec.decode(chunk.dtype, theirs, &mut scratch.theirs)?;

@@ -1,5 +1,7 @@
 //! Count sketches of tensors: a few sums with random signs. The distance between two members'
 //! sketches estimates that between their tensors, as a root mean square over the values.
+//!
+//! Start at [`sketch`].
 
 use multiversion::multiversion;
 

@@ -1,3 +1,5 @@
+//! The flows that the codecs give between the two ends of an edge, and the accuracy of sketches.
+
 use proptest::prelude::*;
 
 use super::*;
