@@ -1,8 +1,14 @@
-//! An arena: shared memory in a memfd, which a trainer and its agent both map. It is sealed, so
-//! that neither can shrink it under the other.
+//! An arena: the shared memory through which a trainer and its agent pass tensors without a copy.
+//! It holds the raw bytes of the trainer's tensors, or of the result that the agent writes back.
+//! [`Arena`] is a memfd that both map. It is sealed, so that neither can shrink it under the other.
 //!
-//! The other process can write to it at any time. So its contents are only ever treated as plain
-//! bytes: nothing read from an arena becomes a length, an index or a pointer.
+//! The other process can write to an arena at any time. So code that reads one must treat its
+//! contents as tensor values only, and never as a length, an index or a pointer. A racing write can
+//! then spoil values, but cannot send an access out of bounds.
+//!
+//! Within this process, slices must not alias. The borrow checker sees to that for [`Arena::bytes`]
+//! and [`Arena::bytes_mut`]. The only other user of the unsafe methods is [`crate::Window`], which
+//! holds the arena's lock and keeps its ranges disjoint.
 
 #![allow(unsafe_code)]
 
@@ -16,6 +22,7 @@ use rustix::fs::{self, MemfdFlags, SealFlags};
 /// A memfd and an offset in it, as `sendfile` needs them.
 pub type FileOffset<'a> = (BorrowedFd<'a>, u64);
 
+/// Creates an empty memfd that can be sealed.
 pub(crate) fn memory_file() -> io::Result<OwnedFd> {
     Ok(fs::memfd_create(
         "zwerm",
@@ -31,6 +38,7 @@ pub(crate) fn seal(file: impl AsFd) -> io::Result<()> {
     )?)
 }
 
+/// Fails unless the file is a memfd that cannot shrink.
 pub(crate) fn check_sealed(file: impl AsFd) -> io::Result<()> {
     if fs::fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK)) {
         return Ok(());
@@ -39,12 +47,14 @@ pub(crate) fn check_sealed(file: impl AsFd) -> io::Result<()> {
     Err(io::Error::new(io::ErrorKind::InvalidInput, text))
 }
 
+/// A sealed memfd, mapped whole into this process for reading and writing.
 pub struct Arena {
     file: OwnedFd,
     map: MmapRaw,
 }
 
 impl Arena {
+    /// Creates, seals and maps an arena of that size, filled with zeros.
     pub fn create(bytes: usize) -> io::Result<Self> {
         let file = memory_file()?;
         fs::ftruncate(&file, bytes as u64)?;
@@ -65,8 +75,8 @@ impl Arena {
     }
 
     pub fn bytes(&self) -> &[u8] {
-        // SAFETY: a shared reference rules out `bytes_mut`, and the callers of `slice_mut` do not
-        // let `bytes` be called.
+        // SAFETY: a shared reference rules out `bytes_mut`. `Window`, the other caller of
+        // `slice_mut`, holds the arena's lock and never calls `bytes`.
         unsafe { self.slice(0..self.size()) }
     }
 
@@ -84,16 +94,23 @@ impl Arena {
         (offset + bytes.len() <= self.size()).then(|| (self.file.as_fd(), offset as u64))
     }
 
+    /// The bytes of `range`.
+    ///
     /// # Safety
-    /// No mutable slice of this process may overlap `range` while the result lives.
+    /// The caller must ensure that no mutable slice of this process overlaps `range` while the
+    /// result lives.
     pub(crate) unsafe fn slice(&self, range: Range<usize>) -> &[u8] {
         assert!(range.start <= range.end && range.end <= self.size());
         // SAFETY: the range lies in the mapping, which the seal keeps valid while `self` lives.
         unsafe { std::slice::from_raw_parts(self.map.as_ptr().add(range.start), range.len()) }
     }
 
+    /// The bytes of `range` for writing, through a shared reference, so that several tasks can
+    /// write to disjoint ranges.
+    ///
     /// # Safety
-    /// No other slice of this process may overlap `range` while the result lives.
+    /// The caller must ensure that no other slice of this process overlaps `range` while the result
+    /// lives.
     #[allow(clippy::mut_from_ref)]
     pub(crate) unsafe fn slice_mut(&self, range: Range<usize>) -> &mut [u8] {
         assert!(range.start <= range.end && range.end <= self.size());

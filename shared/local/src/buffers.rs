@@ -1,5 +1,8 @@
 //! The shared memory of one member: its input tensors, which may lie in several arenas, and the
 //! output buffer that receives the mean.
+//!
+//! Start at [`Buffers`]. The *flat buffer* is all the tensors end to end, as their `Layout` places
+//! them. It is only an address space: [`Input::read`] finds each range in the arenas.
 
 #![allow(unsafe_code)]
 
@@ -14,8 +17,11 @@ use crate::{Arena, FileOffset, StatusRecord};
 
 /// A range of the flat buffer that is contiguous in one arena.
 struct Extent {
+    /// The range in the flat buffer, in bytes.
     flat: Range<usize>,
+    /// An index into `Input::arenas`.
     arena: usize,
+    /// Where the range starts in that arena, in bytes.
     offset: usize,
 }
 
@@ -63,15 +69,17 @@ impl Input {
     }
 }
 
+/// All the shared memory that the agent reads and writes for one member.
 pub struct Buffers {
     pub input: Input,
+    /// Where the agent notes a step's fate for the trainer, if the trainer made room for that.
     pub status_record: Option<StatusRecord>,
     output: OutputBuffer,
 }
 
 impl Buffers {
-    /// `locations` gives an index into `arenas` and an offset for each tensor of `layout`. Fails if
-    /// a tensor does not fit there.
+    /// Builds the buffers from a trainer's arenas. `locations` gives an index into `arenas` and an
+    /// offset for each tensor of `layout`. Fails if a tensor does not fit there.
     pub fn new(
         layout: &Layout,
         output: Arena,
@@ -125,6 +133,7 @@ impl Buffers {
         )
     }
 
+    /// Borrows the output buffer for one attempt: see [`OutputBuffer::lend`].
     pub async fn output(&self) -> Window {
         self.output.lend().await
     }
@@ -156,6 +165,7 @@ impl OutputBuffer {
     }
 }
 
+/// The lock on the output's arena, which all windows of one attempt share.
 type Lease = Arc<OwnedMutexGuard<Arena>>;
 
 /// Exclusive access to a range of an [`OutputBuffer`]. Splitting it lets tasks write in parallel.
@@ -165,6 +175,7 @@ pub struct Window {
 }
 
 impl Window {
+    /// Where this window lies in the memfd, for `sendfile`.
     pub fn file_offset(&self) -> Option<FileOffset<'_>> {
         self.lease.file_offset_of(self)
     }

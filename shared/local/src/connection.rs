@@ -1,4 +1,7 @@
 //! The agent's Unix socket, which carries JSON frames and file descriptors.
+//!
+//! The agent accepts on a [`Listener`]. A client calls [`Connection::open`], and then
+//! [`Connection::ask`] for each request.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, IoSlice, IoSliceMut};
@@ -83,8 +86,11 @@ impl Drop for Listener {
     }
 }
 
+/// Either end of one connection to the socket. Reading from it also collects the file descriptors
+/// that were passed with the bytes.
 pub struct Connection {
     stream: UnixStream,
+    /// The descriptors that have arrived, until [`Self::take_descriptors`] takes them.
     descriptors: Vec<OwnedFd>,
 }
 

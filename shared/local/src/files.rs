@@ -1,4 +1,6 @@
 //! Replaces small files atomically, and reads the text files that people edit.
+//!
+//! [`replace_with`] does the first, and [`read_text`] the second.
 
 use std::fs::{File, Permissions};
 use std::io::{self, BufWriter, Read, Write};
@@ -36,6 +38,7 @@ pub fn replace_with(
     File::open(folder)?.sync_all()
 }
 
+/// As [`replace_with`], for contents that are in memory.
 pub fn replace(path: &Path, mode: u32, contents: &[u8]) -> io::Result<()> {
     replace_with(path, mode, |file| file.write_all(contents))
 }

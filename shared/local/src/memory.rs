@@ -1,4 +1,6 @@
 //! Measures how much main memory this process can still allocate before the OOM killer steps in.
+//!
+//! Start at [`free`].
 
 use std::fs;
 use std::path::Path;
@@ -56,6 +58,7 @@ pub fn resident(pid: u32) -> u64 {
     field(&status, "RssAnon:").map_or(0, |kibibytes| kibibytes << 10)
 }
 
+/// As [`free`], with `/proc` and `/sys` under `root`, which tests replace.
 fn free_under(root: &Path) -> u64 {
     let read = |name| fs::read_to_string(root.join(name)).unwrap_or_default();
     let available = field(&read("proc/meminfo"), "MemAvailable:");

@@ -1,4 +1,7 @@
 //! Writes a model's files into a folder, so that none of them appears until all are complete.
+//!
+//! Call [`ModelFolder::create`], then [`ModelFolder::append`] for each piece, and then
+//! [`ModelFolder::commit`].
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -6,7 +9,8 @@ use std::path::{Path, PathBuf};
 
 use tempfile::TempDir;
 
-/// The files are written to a hidden subfolder. Dropping this without a commit removes them.
+/// A model's folder while it is being written. The files go to a hidden subfolder, and dropping
+/// this without a commit removes them.
 pub struct ModelFolder {
     path: PathBuf,
     staging: TempDir,
@@ -29,6 +33,7 @@ fn weights_in(folder: &Path) -> Vec<String> {
 }
 
 impl ModelFolder {
+    /// Whether the folder has weights that a commit would replace.
     pub fn holds_model(path: &Path) -> bool {
         !weights_in(path).is_empty()
     }

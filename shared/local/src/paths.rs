@@ -6,9 +6,11 @@ use std::path::PathBuf;
 use etcetera::BaseStrategy;
 use zwerm_core::cluster::NodeName;
 
-/// The names of an agent's socket, process id and lock in its state folder.
+/// The name of an agent's socket in its state folder.
 pub const SOCKET: &str = "agent.sock";
+/// The name of the file with the agent's process id, in the same folder.
 pub const PID: &str = "agent.pid";
+/// The name of the folder's lock file.
 pub const LOCK: &str = "agent.lock";
 const MAX_NAME_CHARS: usize = 64;
 

@@ -2,6 +2,8 @@
 //!
 //! Its socket cannot tell: a stopped process keeps it open, and so does a dead one's forked child.
 //! Nor can a heartbeat, since a trainer that is merely busy may send none for minutes.
+//!
+//! Open a [`Process`] once, and poll [`Process::state`].
 
 use std::fs::{self, File};
 use std::io;
@@ -19,10 +21,13 @@ pub enum ProcessState {
     Gone,
 }
 
+/// A watch on one process, usually a trainer.
 pub struct Process {
     /// The open `/proc/PID/stat`, which keeps referring to this process even if its id is reused.
     stat: File,
+    /// The open `cgroup.events` of its cgroup, which says whether that is frozen.
     cgroup_events: Option<File>,
+    /// What `stat` held at the last check. If that has changed, the process has run since.
     last_stat: String,
 }
 
@@ -38,6 +43,7 @@ impl Process {
         })
     }
 
+    /// Checks the process now. A stop by a signal shows only from the second check after it.
     pub fn state(&mut self) -> ProcessState {
         let stat = match contents(&self.stat) {
             Ok(stat) => stat,

@@ -5,7 +5,7 @@ use std::time::Duration;
 use zwerm_proto::local::Reply;
 use zwerm_proto::{Failure, FailureKind};
 
-/// An agent answers every request within seconds, unless it is frozen.
+/// How long a client waits for a reply. An agent answers within seconds, unless it is frozen.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// Waits for a reply. An error reply, a broken socket and a timeout all become a [`Failure`].
@@ -22,6 +22,7 @@ pub(crate) async fn await_reply(
     }
 }
 
+/// The failure for a reply of the wrong type.
 pub(crate) fn unexpected(reply: &Reply) -> Failure {
     FailureKind::Failed.because(format!("the agent answered out of turn: {reply:?}"))
 }

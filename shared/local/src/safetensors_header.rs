@@ -7,6 +7,8 @@
 //!   mapped file that shrinks kills the process.
 //! - Its writers need each tensor whole, whereas an export streams pieces. They also put the
 //!   metadata in random order, whereas equal contents must make equal files.
+//!
+//! [`read`] and [`encode`] are the two ways in.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -22,8 +24,10 @@ pub const LENGTH_BYTES: u64 = 8;
 const MAX_JSON_BYTES: u64 = 100_000_000;
 /// The JSON is padded with spaces to a multiple of this, so that the data is aligned.
 const ALIGNMENT: usize = 8;
+/// How a Git LFS pointer begins, which a clone without LFS has in place of the weights.
 const GIT_LFS_MAGIC: &[u8] = b"version ";
 
+/// A parsed header: each tensor's type, shape and place in the file.
 pub struct Header {
     pub metadata: Metadata,
     /// The file offset that the tensors' `data_offsets` count from.

@@ -1,5 +1,7 @@
 //! A Rust client that mixes one vector of f32 with its neighbours, through the same socket as a
 //! Python script.
+//!
+//! Call [`Sharer::join`] once, and [`Sharer::step`] for each round.
 
 use std::os::fd::AsFd;
 use std::path::Path;
@@ -19,13 +21,15 @@ pub struct Sharer {
     member: MemberId,
     /// The buffer for the sum of the neighbours' flows, and then one for each slot.
     arenas: Vec<Arena>,
+    /// How many steps have begun, which numbers the requests of the current one.
     steps: u64,
-    /// The sequence number of the latest sum that was added to the values.
+    /// The number of the latest attempt whose sum was added to the values.
     taken: u64,
 }
 
 impl Sharer {
-    /// Joins a sharing run. `token` must differ from that of every other member of the run.
+    /// Joins a sharing run, with `rank` as its vertex in the graph. `token` identifies this
+    /// trainer, and must differ from that of every other member of the run.
     pub async fn join(
         socket: &Path,
         run: RunName,

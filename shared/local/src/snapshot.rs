@@ -8,6 +8,7 @@ use std::os::unix::fs::FileExt;
 
 use crate::arena::{check_sealed, memory_file, seal};
 
+/// A memfd that holds a serialized training state, on its way to a joiner or into a checkpoint.
 pub struct Snapshot {
     file: File,
     bytes: u64,
@@ -30,6 +31,7 @@ impl Snapshot {
         Ok(Self { file, bytes })
     }
 
+    /// The snapshot's size.
     pub fn bytes(&self) -> u64 {
         self.bytes
     }
@@ -48,6 +50,7 @@ impl Snapshot {
         self.file.write_all_at(bytes, offset)
     }
 
+    /// Fixes the snapshot's size for good, which [`Self::open`] requires.
     pub fn seal(&self) -> io::Result<()> {
         seal(&self.file)
     }

@@ -22,8 +22,10 @@ const CHANGED: u8 = 1;
 const TRIGGERED: u8 = 2;
 const CANCELLED: u8 = 3;
 
+/// The agent's handle for writing one member's status record.
 pub struct StatusRecord {
     file: File,
+    /// Where the record starts in the mean's memfd, in bytes.
     offset: u64,
 }
 

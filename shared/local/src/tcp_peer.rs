@@ -2,6 +2,8 @@
 //!
 //! TCP has no `SO_PEERCRED`, so this asks the kernel for the peer's socket with sock_diag(7). That
 //! takes microseconds, whereas `/proc/net/tcp` lists every socket of the machine.
+//!
+//! [`find`] gives the socket and its user, and [`holders`] the process.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
@@ -24,6 +26,7 @@ const STATE_OFFSET: usize = 1;
 const UID_OFFSET: usize = 64;
 const INODE_OFFSET: usize = 68;
 
+/// The socket at the other end: the user that owns it, and its inode for [`holders`].
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct PeerSocket {
     pub uid: u32,

@@ -1,4 +1,7 @@
 //! A Rust client that averages one vector of f32, through the same socket as a Python script.
+//!
+//! Call [`Trainer::attach`] once. For each round, fill [`Trainer::tensor`], call [`Trainer::step`],
+//! and read [`Trainer::mean`].
 
 use std::os::fd::AsFd;
 use std::path::Path;
@@ -16,6 +19,7 @@ use crate::{Arena, Connection};
 pub struct Trainer {
     connection: Connection,
     member: MemberId,
+    /// The values that the next step contributes, as little-endian f32.
     pub tensor: Arena,
     /// Holds the mean after a step that ended `done`.
     pub mean: Arena,

@@ -1,4 +1,6 @@
 //! Commands: what an operator asks of one agent, from the shell or by a key.
+//!
+//! A [`Command`] is the envelope, and its [`Action`] says what to do.
 
 use std::fmt;
 
@@ -36,6 +38,7 @@ pub struct Command {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Action {
+    /// Let a step read its tensors and start exchanging.
     TriggerStep {
         step: StepId,
     },
@@ -43,6 +46,7 @@ pub enum Action {
         step: StepId,
         scope: CancelScope,
     },
+    /// Change a step's weight or scheduled time.
     SetStep {
         step: StepId,
         change: StepChange,
@@ -51,8 +55,8 @@ pub enum Action {
     RequestAverage {
         member: MemberId,
     },
-    /// Have a run stop waiting for a member. Sent to another node than the member's, it says that
-    /// the member is gone for good.
+    /// Have a run stop waiting for a member. If the target is not the member's own node, the
+    /// command says that the member is gone for good.
     Evict {
         run: RunName,
         member: MemberName,
@@ -96,9 +100,12 @@ pub enum Action {
     Revoke {
         key: String,
     },
-    /// This action and those below are answered in parts: see `console::Request::Stream`.
+    /// Generate an answer with a served model. This action and all below it are answered in parts:
+    /// see `console::Request::Stream`.
     Generate(Box<Generation>),
+    /// Work out how much of a model the node could serve, without serving it.
     CheckFit(ServeJob),
+    /// Look at the node's datasets, without changing them.
     AskData {
         query: Query,
     },
@@ -153,6 +160,7 @@ pub enum ServeAction {
     },
     /// Open an HTTP endpoint. The answer is its URL.
     Listen(Listen),
+    /// Close the model's HTTP endpoint.
     Unlisten {
         model: ModelName,
     },
@@ -241,7 +249,7 @@ pub struct TrainingJob {
 pub struct TrainingData {
     /// The dataset's folder. `{node}` stands for the node's name.
     pub folder: String,
-    /// The node's place among the `nodes` that share the dataset.
+    /// The node's index among the `nodes` that share the dataset.
     pub rank: u64,
     pub nodes: u64,
 }
@@ -257,7 +265,8 @@ impl TrainingData {
     }
 }
 
-/// Where the tensors of an [`AllreduceJob`] come from.
+/// Where the tensors of an [`AllreduceJob`] come from: files or, for a probe, generated data of
+/// that size.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Source {

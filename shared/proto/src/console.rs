@@ -1,4 +1,6 @@
 //! The messages between a console and its one agent, over a lane or the local socket.
+//!
+//! A console sends [`Request`]s, and its agent sends [`Update`]s.
 
 use serde::{Deserialize, Serialize};
 use zwerm_core::cluster::{Duration, Event, NodeName};
@@ -74,21 +76,25 @@ pub struct Watch {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Update {
+    /// A whole cluster state, which replaces the console's.
     ClusterState {
         cluster_state: ClusterState,
         /// The `mark` of the watch that this answers.
         mark: u64,
     },
+    /// The parts of the cluster state that have changed since the last update.
     Patch {
         patch: Patch,
     },
     Events {
         events: Vec<Event>,
     },
+    /// The result of the command with that id.
     Result {
         id: CommandId,
         result: CommandResult,
     },
+    /// The next part of the answer to a `Stream` request.
     Part {
         part: ReplyPart,
     },
@@ -98,9 +104,11 @@ pub enum Update {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum ReplyPart {
+    /// No result yet. `text` says what the work waits for.
     Waiting {
         text: String,
     },
+    /// One generated token. `route` lists the nodes that the request passes through.
     Token {
         token: Token,
         route: Vec<NodeName>,
@@ -130,6 +138,7 @@ pub enum ReplyPart {
         name: String,
         bytes: serde_bytes::ByteBuf,
     },
+    /// A model has been written to a folder on the node.
     Saved {
         folder: String,
         files: Vec<String>,

@@ -1,4 +1,7 @@
 //! Messages about datasets: jobs, queries, and their results.
+//!
+//! A [`DataJob`] does a [`Task`] and ends with a [`Report`]. A [`Query`] only reads, and gets an
+//! [`Answer`]. A *record* here is one sample, and a *block* a fixed-size part of a data file.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -23,13 +26,16 @@ pub struct DataJob {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Task {
+    /// Makes a dataset from files in other formats.
     Convert(Rewrite),
     Shuffle(Rewrite),
     Scatter(Scatter),
+    /// Adds the dataset `source` to `target`.
     Merge {
         target: PathBuf,
         source: PathBuf,
     },
+    /// Hides one data file from readers or, if `masked` is false, shows it again.
     Mask {
         folder: PathBuf,
         file: String,
@@ -55,11 +61,15 @@ pub struct Rewrite {
     pub existing: Existing,
     /// The seed of the shuffle. Without one, the records keep their order.
     pub seed: Option<u64>,
+    /// The most memory that the job may use, in bytes.
     pub memory: u64,
     pub threads: Option<usize>,
+    /// The size of the new file's blocks, in bytes.
     pub block_size: Option<u64>,
+    /// The folder for temporary files.
     pub scratch: Option<PathBuf>,
     pub name: Option<String>,
+    /// A record that cannot be read is skipped and reported, and does not fail the job.
     pub skip_bad: bool,
     /// Each line is a record, even in a file that is one array.
     pub lines: bool,
@@ -226,6 +236,7 @@ pub struct Report {
     pub seed: Option<u64>,
     /// The data file that the job made.
     pub file: Option<String>,
+    /// How many bad records were left out.
     pub skipped: u64,
     /// Descriptions of the first records that were skipped.
     pub bad: Vec<String>,
@@ -360,15 +371,15 @@ pub enum Answer {
     Report(Report),
 }
 
-/// A scatter's sender describes a share with this.
+/// What a scatter's sender tells a receiver about its share, before the records.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Offer {
     pub records: u64,
     pub bytes: u64,
     pub block_size: u64,
     pub serializer: Option<Serializer>,
-    /// The inode of the source's index and the time of its last change, by which a receiver that
-    /// shares the disk knows it.
+    /// The inode of the source's index, and the time of its last change. By these a receiver that
+    /// shares the sender's disk recognises the source.
     #[serde(default)]
     pub source: Option<(u64, i64, i64)>,
 }

@@ -1,4 +1,6 @@
 //! The results of `zwerm doctor` on one agent, which tests its paths to the others and its worker.
+//!
+//! Start at [`DoctorReport`].
 
 use serde::{Deserialize, Serialize};
 use zwerm_core::cluster::NodeName;

@@ -1,4 +1,6 @@
 //! An error as it is sent to a console or a trainer, and as a program ends with it.
+//!
+//! [`FailureKind::because`] makes a [`Failure`], and [`Failure::report`] words it for a terminal.
 
 use std::fmt;
 
@@ -59,6 +61,7 @@ impl Failure {
         FailureKind::Usage.because(cause)
     }
 
+    /// Adds what the person can do next.
     pub fn hint(self, hint: impl fmt::Display) -> Self {
         Self {
             hint: Some(hint.to_string()),

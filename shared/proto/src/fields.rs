@@ -1,4 +1,6 @@
 //! Reads a JSON object by allow-list: a key is taken, is known to change nothing, or is refused.
+//!
+//! Wrap the object in [`Fields`], take or ignore each known key, and call [`Fields::finish`].
 
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
@@ -8,7 +10,8 @@ use crate::Failure;
 /// The most characters of the input that an error repeats.
 const MAX_QUOTED: usize = 200;
 
-/// The keys that have not been accounted for yet. A key whose value is null counts as absent.
+/// A JSON object's keys that have not been accounted for yet. A key whose value is null counts as
+/// absent.
 #[derive(Clone, Debug)]
 pub struct Fields {
     unread: Map<String, Value>,

@@ -1,4 +1,6 @@
 //! Frames: a 4-byte big-endian length, then that many bytes of CBOR or JSON.
+//!
+//! Start at [`Encoding::write`] and [`Encoding::read`].
 
 use std::io;
 
@@ -6,7 +8,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-/// The longest frame between admitted parties.
+/// The longest frame between admitted parties, in bytes. A longer one is an error on both sides.
 pub const MAX_FRAME: usize = 32 << 20;
 /// How much memory is allocated for a frame ahead of the bytes that have arrived.
 const TRUSTED_LENGTH: usize = 64 << 10;
@@ -48,6 +50,7 @@ impl Encoding {
         Ok(())
     }
 
+    /// Writes one message as a frame, and flushes it.
     pub async fn write(
         self,
         to: &mut (impl AsyncWrite + Unpin),

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use zwerm_core::cluster::Incarnation;
 
-/// The longest frame that a peer may send before it is admitted.
+/// The longest frame that a peer may send before it is admitted, in bytes.
 pub const MAX_HANDSHAKE: usize = 16 << 10;
 
 /// A key's certificate chain: two libp2p signed envelopes.
@@ -59,7 +59,7 @@ pub struct AgentHello {
     pub port: u16,
     /// The agent's own entry in the roster, for a peer that has not heard of it yet.
     pub admission: Option<ByteBuf>,
-    /// The agent wants bulk lanes unencrypted. They are only if both sides want that.
+    /// The agent wants bulk lanes unencrypted. A lane is unencrypted only if both sides want that.
     pub plain_lanes: bool,
 }
 
@@ -75,16 +75,20 @@ pub struct Verdict {
 pub enum RefusalKind {
     Version,
     OtherCluster,
+    /// The credential cannot be read or verified.
     Damaged,
     Expired,
+    /// Another key already has this node's name.
     NameTaken,
+    /// Another running agent has the same key.
     KeyInUse,
+    /// The credential's role does not allow this kind of connection.
     Role,
     Revoked,
     /// The refusing agent has lost its records, and cannot tell who is revoked.
     Rebuilding,
-    /// A kind that only another version has. The handshake is read across versions, to refuse them
-    /// clearly.
+    /// A kind that only another version has. It is accepted so that a refusal by that version can
+    /// still be read and shown.
     #[serde(other)]
     Other,
 }

@@ -4,6 +4,8 @@
 //! A member lasts as long as the connection that attached it. Everything else may be asked on any
 //! connection, which is how a step can be controlled from another thread or process. An *arena* is
 //! a shared-memory file that holds tensors.
+//!
+//! Start at [`Request`] and [`Reply`].
 
 use serde::{Deserialize, Serialize};
 use zwerm_core::averaging::{
@@ -39,7 +41,9 @@ pub enum Request {
     /// Attaches an averaging member. The frame comes with the descriptors of the arenas, of which
     /// the first is for the mean.
     Attach(Box<Attach>),
+    /// Removes the member that this connection attached.
     Detach,
+    /// Asks for a member's status.
     Member {
         member: MemberId,
     },
@@ -51,12 +55,13 @@ pub enum Request {
         #[serde(default)]
         number: Option<u64>,
     },
-    /// Cancels that start, or refuses it if it has yet to arrive. It is answered with the step if
-    /// there was one, and else with `cancelled`.
+    /// Cancels the `Start` with that `number`, or refuses it if it has yet to arrive. It is
+    /// answered with the step if there was one, and else with `cancelled`.
     Abandon {
         member: MemberId,
         number: u64,
     },
+    /// Asks for a step's status, without waiting.
     Status {
         step: StepId,
     },
@@ -86,6 +91,7 @@ pub enum Request {
     Cancel {
         step: StepId,
     },
+    /// A training member's request: see [`TrainAction`].
     Train {
         member: MemberId,
         #[serde(flatten)]
@@ -101,12 +107,14 @@ pub enum Request {
         number: u64,
         action: ShareAction,
     },
+    /// Asks for the shape of a served model.
     Model {
         model: ModelName,
     },
     /// Runs a forward or backward pass through served blocks. The reply is `passed`, or `waiting`
     /// after [`WAIT_LIMIT`]. `await` then keeps waiting for it.
     Pass(Pass),
+    /// Keeps waiting for the `Pass` that was answered with `waiting`.
     Await,
 }
 
@@ -114,12 +122,15 @@ pub enum Request {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Join {
     pub run: RunName,
+    /// Identifies the trainer among the run's members. This is not an invitation's token.
     pub token: TrainerToken,
+    /// The vertex that the member asks for. Without one, it is given a free vertex.
     pub rank: Option<Vertex>,
     pub codec: String,
     pub tensors: Vec<TensorSpec>,
     pub min_members: Option<usize>,
     pub trains: bool,
+    /// What the trainer remembers, if it attaches again after its agent has restarted.
     pub resume: Option<sharing::Resume>,
 }
 
@@ -130,7 +141,8 @@ pub struct Join {
 pub enum ShareAction {
     Begin(Begin),
     Wait,
-    /// The slot is filled. Mix with the neighbours `chosen`, or with all.
+    /// The slot is filled with the trainer's tensors. Mix with the neighbours `chosen`, or with
+    /// all.
     Load {
         attempt: u64,
         chosen: Option<Vec<Vertex>>,
@@ -187,6 +199,7 @@ pub enum TrainAction {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct TrainingStatus {
+    /// How the member's state compares with the *leading* one, which the run continues from.
     pub relation: Relation,
     /// The number of live members. `followers` of them are catching up.
     pub members: usize,
@@ -197,6 +210,7 @@ pub struct TrainingStatus {
     pub has_ended: bool,
     /// The last round that any agent knows the run to have had, and whether it ended there.
     pub reached: (u64, bool),
+    /// The round of the leading state.
     pub leading_round: u64,
     /// This member is to give the run's checkpoints, and its agent is not still writing the last.
     pub gives_checkpoints: bool,
@@ -206,7 +220,7 @@ pub struct TrainingStatus {
     pub final_checkpoint: Option<CheckpointProgress>,
     /// An operator has asked for a round.
     pub requested: bool,
-    /// A joiner waits for a snapshot of this member's state.
+    /// A joiner waits for a snapshot of this member's state, which `Offer` gives.
     pub wanted: bool,
     /// How far a fetch has come.
     pub loading: Option<Loading>,
@@ -218,7 +232,9 @@ pub struct TrainingStatus {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Attach {
     pub run: RunName,
+    /// The size at which a group starts at once. Without one, a group takes all members.
     pub target_group_size: Option<usize>,
+    /// The size below which no group starts.
     pub min_group_size: usize,
     pub codec: String,
     /// The member's tensors. An auxiliary member has none, and brings no arenas.
@@ -228,6 +244,7 @@ pub struct Attach {
     /// A declared bandwidth, such as `200Mbit`, used in place of a measurement.
     #[serde(default)]
     pub bandwidth: Option<String>,
+    /// What the trainer remembers, if it attaches again after its agent has restarted.
     #[serde(default)]
     pub resume: Resume,
     /// The mean's arena ends in a `zwerm_local::StatusRecord`.
@@ -236,7 +253,7 @@ pub struct Attach {
     /// The state that the member holds, if it is a training member.
     #[serde(default)]
     pub lineage: Option<Lineage>,
-    /// See `MemberSpec`.
+    /// The member may continue when fewer than `min_group_size` are left: see `MemberSpec`.
     #[serde(default)]
     pub may_remain: bool,
 }
@@ -246,7 +263,9 @@ pub struct Attach {
 pub struct PlacedTensor {
     #[serde(flatten)]
     pub spec: TensorSpec,
+    /// An index among the descriptors that came with the request.
     pub arena: usize,
+    /// Where the values start in that arena, in bytes.
     pub offset: usize,
 }
 
@@ -271,11 +290,13 @@ pub enum Reply {
     Step {
         step: Box<StepStatus>,
     },
+    /// `in_time` is false if the step had come too far to be cancelled.
     Cancelled {
         in_time: bool,
     },
     TrainingStatus(Box<TrainingStatus>),
-    /// The offsets say where each tensor goes in a slot, and where its part of the sum will be.
+    /// A sharing member has attached. `offsets` says where each tensor goes in a slot, and
+    /// `sum_offsets` where its part of the sum will be.
     Joined {
         member: MemberId,
         name: MemberName,
@@ -295,8 +316,9 @@ pub enum Reply {
     Waiting {
         text: String,
     },
-    /// The result of a pass, which comes as a memory file. For each sequence that holds a *plane*
-    /// of rows for each of the listed blocks: that block's inputs, or their gradients.
+    /// The result of a pass, which comes as a memory file. For each sequence, `planes` lists
+    /// blocks, and the file holds a *plane* of rows for each: that block's inputs, or their
+    /// gradients.
     Passed {
         planes: Vec<Vec<usize>>,
     },

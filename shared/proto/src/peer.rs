@@ -1,4 +1,6 @@
 //! The messages between agents: calls, gossip, and the first frame of a channel.
+//!
+//! Start at [`Call`] for requests, [`Facts`] for gossip, and [`Purpose`] for channels.
 
 use std::collections::BTreeMap;
 
@@ -20,6 +22,7 @@ pub type Announcement = cluster::Announcement<ByteBuf>;
 /// The version of each topic that is held of one node.
 pub type Versions = BTreeMap<cluster::Topic, cluster::Version>;
 
+/// The topics of announcements. Each constant's comment names the type of the body.
 pub mod topic {
     /// A `NodeSummary`.
     pub const SUMMARY: &str = "summary";
@@ -83,6 +86,7 @@ pub struct Inventory {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RecordBody {
     pub key: RecordKey,
+    /// Orders the versions of one key: the higher counter wins.
     pub counter: u64,
     /// CBOR, of a type that the key's kind decides. `None` is a tombstone.
     pub value: Option<ByteBuf>,
@@ -102,6 +106,7 @@ pub struct RosterEntry {
 /// The value of `drain/NODE`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct DrainEntry {
+    /// Who drained the node.
     pub by: String,
 }
 
@@ -133,6 +138,7 @@ pub enum Call {
     Reconcile {
         inventory: Inventory,
     },
+    /// Gives the callee facts that it may lack.
     Tell {
         facts: Facts,
     },
@@ -153,8 +159,8 @@ pub enum Call {
     Command {
         signed: Signed,
     },
-    /// Frames of [`ServiceMessage`], in place of a lane. With `stuck`, the callee is asked to send
-    /// its own this way too.
+    /// Frames of [`ServiceMessage`], sent by call in place of a channel. With `stuck`, the callee
+    /// is asked to send its own this way too.
     Messages {
         frames: ByteBuf,
         stuck: bool,

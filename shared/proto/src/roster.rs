@@ -5,7 +5,7 @@ use zwerm_core::cluster::NodeName;
 
 use crate::peer::RosterEntry;
 
-/// The roster and the revocations.
+/// The roster and the revocations, as `zwerm cluster list` shows them.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Holders {

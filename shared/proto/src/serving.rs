@@ -1,5 +1,8 @@
 //! Messages about serving: an operator's requests, generation, and the activations that pass along
 //! a chain of servers.
+//!
+//! Start at [`ServeJob`] for a server, [`Generation`] for a request, and [`SessionRequest`] for one
+//! hop. A *position* here is a token's index in its sequence.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,7 +14,9 @@ use zwerm_core::cluster::{Duration, ModelName, NodeName, RequestId, ServerId};
 use zwerm_core::serving::{Blocks, ModelFingerprint, Policy, Precision, Shape};
 
 pub const DEFAULT_MAX_TOKENS: usize = 1_024;
+/// The most servers of one model on one node.
 pub const MAX_DEVICES: usize = 32;
+/// The most stop strings of a request. A request beyond this or the limits below is refused.
 pub const MAX_STOPS: usize = 16;
 pub const MAX_STOP_BYTES: usize = 256;
 pub const MAX_STOP_TOKENS: usize = 256;
@@ -23,7 +28,9 @@ pub const MAX_TEMPLATE_KWARGS_BYTES: usize = 4 << 10;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ServeJob {
     pub model: ModelName,
+    /// How many blocks each server holds. Without this or `span`, it holds as many as fit.
     pub blocks: Option<usize>,
+    /// The exact blocks to serve, in place of those that the planner would choose.
     pub span: Option<Blocks>,
     pub precision: Precision,
     /// `cpu` or `cuda:N` for each server. If the list is empty, every GPU is used, or else the CPU.
@@ -77,6 +84,7 @@ impl ServeJob {
 pub struct Listen {
     pub model: ModelName,
     pub address: String,
+    /// The API key that a request must bring.
     pub key: Option<String>,
     /// Without a key, every user of the node may ask, and not only those who may use its agent.
     #[serde(default)]
@@ -88,15 +96,18 @@ pub struct Listen {
 pub struct Fit {
     pub device: String,
     pub shape: Shape,
-    /// The bytes that the server may use. `cache` of them are for its KV cache. `block_bytes` is
-    /// the size of one block's weights, and `token_bytes` that of one token's cache in one block.
+    /// The bytes that the server may use.
     pub memory: u64,
+    /// The bytes of `memory` that are for the KV cache.
     #[serde(default)]
     pub cache: u64,
+    /// The size of one block's weights.
     pub block_bytes: u64,
+    /// The size of one token's KV cache in one block.
     pub token_bytes: u64,
-    /// The most blocks that the device has room for. `length` is how many it would serve.
+    /// The most blocks that the device has room for.
     pub room: usize,
+    /// How many blocks the server would hold.
     pub length: usize,
 }
 
@@ -139,6 +150,7 @@ pub struct Generation {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Prompt {
+    /// Text that is tokenized as it is, without the chat template.
     Raw(String),
     Ids(Vec<u32>),
     Chat(Vec<ChatMessage>),
@@ -295,10 +307,12 @@ pub enum Finish {
 pub struct SessionRequest {
     pub session: RequestId,
     pub server: ServerId,
+    /// The blocks that this hop runs, within the server's span.
     pub blocks: Blocks,
+    /// The most tokens of the session, which size its KV cache.
     pub tokens: usize,
     pub mode: Mode,
-    /// The outputs before this row are not wanted: the entry node has them.
+    /// How many output rows the entry node already has. The server does not send those.
     pub known: usize,
     /// The fingerprint of the entry node's head, if it uses one.
     pub fingerprint: Option<ModelFingerprint>,
@@ -350,6 +364,7 @@ pub enum FromHop {
     },
     /// How many input rows the server has had without a gap. This is sent twice a second.
     Has(usize),
+    /// The session has failed, for that reason.
     Lost(String),
 }
 
@@ -360,6 +375,7 @@ pub struct Pass {
     pub model: ModelName,
     pub blocks: Blocks,
     pub sequences: usize,
+    /// The length of each sequence.
     pub tokens: usize,
     pub backward: bool,
     /// Every hop's outputs are wanted, and not only the last one's.

@@ -1,4 +1,7 @@
 //! Checkpoints that agents keep, and the models that are saved from them.
+//!
+//! A trainer describes a snapshot with [`CheckpointInfo`], and the agent stores it with a
+//! [`Manifest`].
 
 use std::collections::BTreeMap;
 
@@ -11,7 +14,9 @@ use zwerm_core::training::{Checkpoint, Curve};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct CheckpointInfo {
     pub position: Position,
+    /// This is the run's final checkpoint.
     pub ended: bool,
+    /// The run has continued without this state, so nothing resumes from it.
     pub set_aside: bool,
     pub model: ModelFiles,
 }
@@ -84,8 +89,9 @@ pub struct SaveModel {
 pub struct CheckpointProgress {
     /// This agent is still writing a checkpoint of the run.
     pub is_writing: bool,
-    /// How many nodes hold that state as the run's final checkpoint. `copies_due` more are to.
+    /// How many nodes hold that state as the run's final checkpoint.
     pub copies: usize,
+    /// How many more nodes are yet to fetch a copy.
     pub copies_due: usize,
     /// Why this agent's last write failed.
     pub trouble: Option<String>,

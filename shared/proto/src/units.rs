@@ -1,4 +1,6 @@
 //! Parses and shows sizes, times and addresses as people write them, for flags and settings alike.
+//!
+//! A *span* in this file is a duration, and not a range of blocks.
 
 use std::net::Ipv6Addr;
 

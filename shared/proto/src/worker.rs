@@ -1,6 +1,8 @@
 //! The messages between an agent and a worker that serves blocks or is a model's head. They are
 //! frames of CBOR on the worker's standard input, which is a socket. Both programs are of one
 //! release, so the format may change freely.
+//!
+//! After a [`Setup`], the agent sends [`ToWorker`], and the worker sends [`FromWorker`].
 
 use std::path::PathBuf;
 
@@ -36,9 +38,11 @@ pub enum Origin {
 pub struct Description {
     pub shape: Shape,
     pub fingerprint: ModelFingerprint,
+    /// The size of one block's weights.
     pub block_bytes: u64,
+    /// The size of one token's KV cache in one block.
     pub token_bytes: u64,
-    /// What the model's head would take of this device.
+    /// The bytes that the model's head would take of this device.
     pub head_bytes: u64,
     /// The type of the weights in memory.
     pub weights: String,
@@ -51,6 +55,7 @@ pub struct Description {
 /// A message from the agent.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ToWorker {
+    /// Report the device's free memory.
     ReadFree,
     /// Reserve this many bytes of the device, for weights and the KV cache.
     Reserve(u64),
@@ -58,6 +63,7 @@ pub enum ToWorker {
     Measure(usize),
     /// Load these spans, and drop the others once no session uses them.
     Hold(Vec<Blocks>),
+    /// Begin a session through these blocks, with a KV cache for up to `tokens`.
     Open {
         session: u64,
         blocks: Blocks,
@@ -79,7 +85,7 @@ pub enum ToWorker {
         generation: Box<Generation>,
         made: Vec<u32>,
     },
-    /// Embed one chunk of the prompt and the generated tokens, from `position` on.
+    /// Embed one chunk of the prompt and the generated tokens, from the token at index `position`.
     Embed {
         session: u64,
         position: usize,
@@ -96,6 +102,7 @@ pub enum ToWorker {
 /// A message from the worker.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum FromWorker {
+    /// What the worker is busy with, for its status.
     Doing(String, Option<Progress>),
     /// The worker has read the model's description. A head is then ready.
     Described(Box<Description>),
@@ -104,17 +111,21 @@ pub enum FromWorker {
     Reserved,
     /// The measured speed, in tokens a second through one block.
     Measured(f64),
+    /// The answer to `Hold`: the spans that are now loaded.
     Held(Vec<Blocks>, ModelFingerprint),
+    /// The answer to a `Hold` that failed.
     NotHeld(Failure),
     /// The worker has failed, and exits after this.
     Failed(Failure),
+    /// An answer within the session of that number.
     Session(u64, Answer),
 }
 
 /// A worker's answer within one session.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Answer {
-    /// Output rows, with the seconds that the step took for each block if it was of this row alone.
+    /// Output rows. If the step computed one row alone, the seconds that it took for each block
+    /// come with it.
     Rows(Rows, Option<f64>),
     Begun {
         prompt_tokens: usize,

@@ -1,4 +1,6 @@
 //! The wire protocol of PyTorch's TCPStore: an opcode and its fields, with no length prefix.
+//!
+//! [`parse`] reads a request, and [`encode`] writes a reply.
 
 use zwerm_core::store::{
     Blob, MAX_KEY, MAX_KEYS_IN_REQUEST, MAX_MESSAGE, MAX_VALUE, Reply, Request,
@@ -6,7 +8,9 @@ use zwerm_core::store::{
 
 /// VALIDATE and its magic number, with which every connection begins.
 pub const GREETING: [u8; 5] = [0x00, 0xce, 0xf7, 0x85, 0x3c];
+/// The opcode of `add`.
 pub const ADD: u8 = 0x04;
+/// The opcode of `barrier`.
 pub const BARRIER: u8 = 0x12;
 
 /// Why parsing stopped.
@@ -20,7 +24,9 @@ enum Stop {
 struct Fields<'a> {
     bytes: &'a [u8],
     at: usize,
+    /// This pass builds the request. Otherwise it only checks that all the bytes are there.
     is_whole: bool,
+    /// An empty blob, which stands in for every key and value in a pass that only checks.
     nothing: Option<Blob>,
 }
 
@@ -172,6 +178,7 @@ pub fn parse(bytes: &[u8]) -> Result<Option<(Request, usize)>, String> {
 /// Appends a reply to `to`. Long values are not copied: each is returned with its offset in `to`.
 /// The protocol has no error reply, so on an error the connection must be closed.
 pub fn encode(reply: &Reply, to: &mut Vec<u8>) -> Result<Vec<(usize, Blob)>, String> {
+    // Values of this many bytes or more are not copied.
     const LONG: usize = 32 << 10;
     let mut long = Vec::new();
     let mut put = |to: &mut Vec<u8>, blob: &Blob| {

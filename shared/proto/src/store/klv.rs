@@ -1,9 +1,13 @@
 //! The wire protocol of CuPy's store: one frame each way on a connection, each of 264 bytes.
+//!
+//! A frame is an action or a status, a length, and a padded body. The first two are little-endian
+//! i32s. [`parse`] reads a request, and [`encode`] writes a reply.
 
 use zwerm_core::store::{Blob, Reply, Request};
 
 const BODY: usize = 256;
 pub const FRAME: usize = 8 + BODY;
+/// The tag before a value that is an integer. Other values have `BYTES`.
 const INTEGER: u8 = b'i';
 const BYTES: u8 = b'b';
 

@@ -1,4 +1,7 @@
 //! Stores on the wire: the clients' two protocols, an endpoint's link to the home, and commands.
+//!
+//! `c10d` is PyTorch's protocol, and `klv` CuPy's. A link begins with a [`Hello`], and an
+//! operator's command is a [`StoreAction`].
 
 pub mod c10d;
 pub mod klv;
@@ -13,6 +16,7 @@ use zwerm_core::store::{Blob, ClientNo, Contents, Reply, Request, Resume, Spec};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Hello {
     pub name: StoreName,
+    /// Tells this store from an earlier one of the same name.
     pub id: u32,
     pub resume: Resume,
 }
