@@ -9,7 +9,7 @@ use zwerm_core::cluster::{Incarnation, NodeName};
 use zwerm_net::{Endpoint, Ends, Gate, Inbox, Invitation, Peer};
 use zwerm_proto::handshake::{AgentHello, Refusal};
 
-/// Admits every peer.
+/// Admits every peer. The number is this node's `instance` in its hello.
 struct OpenGate(u64);
 
 impl Gate for OpenGate {
@@ -30,7 +30,8 @@ impl Gate for OpenGate {
     fn refused(&self, _: Option<Ends>, _: &Refusal) {}
 }
 
-/// Starts the node `n{index}`, listening on `host`.
+/// Starts the node `n{index}`, listening on `host`. Returns its name, its address, its network
+/// endpoint, and the inbox of what peers send it.
 pub async fn node(
     invitation: &Invitation,
     index: usize,

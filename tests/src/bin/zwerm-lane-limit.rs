@@ -13,6 +13,7 @@ use zwerm_proto::handshake::LaneClass;
 use zwerm_proto::peer::Purpose;
 use zwerm_tests::bare;
 
+/// The bytes of one write to a lane.
 const CHUNK: usize = 256 << 10;
 
 #[derive(Parser)]
@@ -23,7 +24,7 @@ struct Options {
     rounds: usize,
 }
 
-/// One end of a lane, which sends one slice and receives one.
+/// One end of a lane, which sends `source` and receives into `target`.
 struct End {
     channel: Channel,
     source: Vec<u8>,
@@ -31,6 +32,7 @@ struct End {
 }
 
 impl End {
+    /// Sends and receives at the same time, as a member does in one round.
     async fn swap(mut self) -> Result<Self> {
         let (mut reader, mut writer) = tokio::io::split(&mut self.channel.lane);
         let sending = async {

@@ -1,4 +1,7 @@
 //! Simulates one member's exchange, with a message for each whole slice in place of a lane.
+//!
+//! Start at [`Transfer`]. A *slice* is the part of the tensors that one member reduces, and a
+//! *rank* a member's index in its group.
 
 use std::collections::BTreeMap;
 
@@ -17,6 +20,7 @@ pub enum Payload {
 pub struct Packet {
     pub attempt: AttemptId,
     pub to: MemberId,
+    /// The sender's rank.
     pub from: usize,
     pub payload: Payload,
 }
@@ -27,12 +31,16 @@ pub struct Transfer {
     /// The member's second buffer. It starts as NaN, so a piece that never came would show.
     pub mean: Vec<u8>,
     pub traffic: Traffic,
+    /// The packets that the driver has yet to send.
     pub outbox: Vec<Packet>,
+    /// The parts of this member's slice that have arrived, each with its weight, by rank.
     parts: BTreeMap<usize, (f64, Vec<u8>)>,
+    /// How many slices of the mean have yet to arrive.
     missing: usize,
 }
 
 impl Transfer {
+    /// Begins an exchange, and puts this member's part for each reducer into `outbox`.
     pub fn start(exchange: Exchange, input: &[u8]) -> Self {
         let reduces = !exchange.slice(exchange.rank).is_empty();
         let own = (reduces && exchange.has_tensors(exchange.rank)).then_some(exchange.rank);
@@ -82,6 +90,7 @@ impl Transfer {
         (self.missing == 0).then_some(Ok(()))
     }
 
+    /// Computes the mean of this member's slice, and posts it to every contributor.
     fn reduce(&mut self) -> Result<(), Fault> {
         let weight = |rank| self.parts.get(&rank).map_or(0.0, |(weight, _)| *weight);
         let weights: Vec<_> = (0..self.exchange.group.participants.len())

@@ -5,12 +5,16 @@ use zwerm_core::cluster::Duration;
 
 use super::random::{Rng, up_to};
 
-/// The network's present faults. `cuts` and `stalls` are pairs of node sets, as bit masks.
+/// The network's present delay and faults. Nodes are given by index.
 #[derive(Default)]
 pub struct Network {
+    /// The longest that a message usually takes. A few take up to six times as long.
     pub delay: Duration,
+    /// The probability that a message is lost.
     pub loss: f64,
+    /// Pairs of node sets, as bit masks. Nothing passes from the first set to the second.
     pub cuts: Vec<(u32, u32)>,
+    /// As `cuts`, but only for lanes.
     pub stalls: Vec<(u32, u32)>,
     /// Which nodes are clients. Nothing can dial a client, so two clients have no connection.
     pub clients: Vec<bool>,

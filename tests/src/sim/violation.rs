@@ -3,6 +3,7 @@
 /// A description of the invariant that broke.
 pub type Violation = String;
 
+// Like `assert!`, but returns the message as a `Violation`.
 macro_rules! require {
     ($holds:expr, $($otherwise:tt)*) => {
         if !$holds {

@@ -1,4 +1,6 @@
 //! What the simulated nodes share: the event queue, the network, and the one RNG.
+//!
+//! Start at [`Environment`], which queues [`Event`]s. A node is given by its index, so 2 is `n2`.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -18,40 +20,50 @@ use crate::sim::random::Rng;
 /// Something that happens to one node.
 #[derive(Clone)]
 pub enum Input {
-    /// A tick of the failure detector. Every fourth one sends a heartbeat.
+    /// The failure detector's periodic timer. The number counts from 0 to 3, and at 0 the node also
+    /// sends its heartbeat.
     Beat(u8),
+    /// Wakes the node because a deadline of its averaging machine has come.
     Tick,
+    /// A heartbeat arrives from that node, with the member lists that it announces.
     Heartbeat(NodeId, Arc<[MemberAnnouncement]>),
+    /// A message of the averaging protocol arrives from that node.
     Message(NodeId, Box<Message>),
+    /// Tensors arrive on a lane.
     Packet(Packet),
     /// The connection to a node that crashed has closed.
     Closed(NodeName),
     /// A node has said that it is stopping.
     Left(NodeId),
+    /// The node's trainer of that index acts.
     Trainer(usize, TrainerAction),
 }
 
 /// An entry of the event queue.
 pub enum Event {
     Fault(Fault),
-    /// An input for the node of that index. If an incarnation is given, a later one does not get
-    /// it.
+    /// An input for the node of that index. If an incarnation is given, the input is dropped when
+    /// the node has restarted since.
     Input(usize, Option<NodeId>, Input),
 }
 
-/// Everything but the nodes, so that one node can be borrowed beside it.
+/// All of the simulated world but the nodes, so that one node can be borrowed beside it.
 pub struct Environment {
     pub rng: Rng,
+    /// The *world time*: the true time since the start. Each node reads it through a skewed clock.
     pub now: Duration,
     pub scenario: Scenario,
     pub network: Network,
+    /// The events to come, by their time and then by their number from `queued`.
     pub queue: BTreeMap<(Duration, u64), Event>,
+    /// How many events have ever been queued. It keeps those of the same time in order.
     pub queued: u64,
     pub invariants: Invariants,
     /// When the last fault is over.
     pub calm_from: Duration,
     /// What each trainer remembers across a restart of its agent, by node and trainer.
     pub resume_states: BTreeMap<(usize, usize), Resume>,
+    /// Every event is printed.
     pub trace: bool,
 }
 
@@ -62,18 +74,19 @@ impl Environment {
         }
     }
 
-    /// Queues an event.
+    /// Queues any event, to happen after `delay`.
     pub fn after(&mut self, delay: Duration, event: Event) {
         self.queued += 1;
         self.queue.insert((self.now + delay, self.queued), event);
     }
 
-    /// Queues an input for this incarnation of `node`.
+    /// Queues a node's own timer: as [`Self::after`], for an input that only this incarnation of
+    /// `node` gets.
     pub fn later(&mut self, index: usize, node: &Node, delay: Duration, input: Input) {
         self.after(delay, Event::Input(index, Some(node.id.clone()), input));
     }
 
-    /// Sends a message over the unreliable network.
+    /// Sends a control message, which the network may lose or repeat. Tensors go by [`Self::ship`].
     pub fn send(&mut self, from: usize, to: usize, input: &Input) {
         for delay in self.network.datagram(&mut self.rng, from, to) {
             self.after(delay, Event::Input(to, None, input.clone()));
@@ -86,7 +99,8 @@ impl Environment {
         }
     }
 
-    /// Sends tensors over lanes.
+    /// Sends tensors over lanes. Unlike with [`Self::send`], each packet arrives exactly once,
+    /// unless its path is cut or stalled.
     pub fn ship(&mut self, from: usize, packets: Vec<Packet>) {
         for packet in packets {
             let to = index_of(&packet.to.node.name);

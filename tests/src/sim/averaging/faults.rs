@@ -1,4 +1,6 @@
 //! The faults that are injected into a simulated cluster, and the patterns that they form.
+//!
+//! [`FaultPattern::faults`] turns a pattern into timed [`Fault`]s, and [`chaos`] draws several.
 
 use rand::RngExt;
 use zwerm_core::cluster::Duration;
@@ -15,14 +17,19 @@ pub enum Fault {
     Crash(usize),
     /// An orderly stop, as by SIGTERM.
     Stop(usize),
+    /// Starts the node's agent, unless it is running. The first boot is one too.
     Restart(usize),
+    /// Stops the node for that long, as by SIGSTOP.
     Freeze(usize, Duration),
+    /// Detaches the node's first trainer, which attaches anew a little later.
     KillTrainer(usize),
+    /// Stops the node's first trainer for that long, while its agent runs on.
     FreezeTrainer(usize, Duration),
     /// Nothing passes from a node of the first set to one of the second. Sets are bit masks.
     Cut(u32, u32),
     /// As `Cut`, but only for tensors.
     Stall(u32, u32),
+    /// Ends all cuts and stalls.
     Heal,
 }
 
@@ -40,9 +47,11 @@ pub enum FaultPattern {
     Split,
     /// Two nodes are cut from each other, and both reach the rest.
     PairCut,
+    /// The lanes between two nodes stall, and their messages still pass.
     PairStall,
     /// All of one node's lanes stall.
     NodeStall,
+    /// One node freezes again and again, each time for long enough to be counted as down.
     Flapping,
 }
 

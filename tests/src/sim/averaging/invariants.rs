@@ -1,4 +1,7 @@
 //! The safety invariants of averaging, checked against what only the simulator can see.
+//!
+//! The driver tells [`Invariants`] of each exchange, attempt and step, and calls [`step_is_sound`]
+//! after each event.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::AddAssign;
@@ -27,6 +30,7 @@ pub struct Coverage {
     pub failures: u64,
     /// Commits of a group in which two members could not speak to each other.
     pub commits_across_cuts: u64,
+    /// Commits of a group that had an auxiliary member.
     pub assisted_commits: u64,
     /// How often a node was banned, for its lanes or for flapping.
     pub bans: u64,
@@ -61,12 +65,15 @@ struct Contribution {
 #[derive(Default)]
 struct AttemptRecord {
     participants: Vec<(MemberId, MemberName)>,
+    /// What each member with tensors put in.
     given: BTreeMap<MemberName, Contribution>,
+    /// The members that came to hold the whole result.
     holders: BTreeSet<MemberId>,
     endings: BTreeMap<MemberId, CommitState>,
     /// Every member that any member gave up on.
     lost: BTreeSet<MemberName>,
     has_cuts: bool,
+    /// The mean of the first member that committed, which all others must match.
     result: Option<Vec<u8>>,
 }
 

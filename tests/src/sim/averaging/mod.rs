@@ -3,6 +3,8 @@
 //! A seed decides a cluster, what its trainers do, and every delay and fault. The agent's own
 //! averaging machine, failure detector and announcement table run on each simulated node, and
 //! `invariants` are checked after every event.
+//!
+//! Start at [`run`]. `world` is the event loop, and `shell` drives one `node`.
 
 pub(super) mod environment;
 mod faults;

@@ -1,5 +1,7 @@
 //! One incarnation of a simulated agent: the real state machines, connected as the daemon connects
 //! them, on a clock of its own.
+//!
+//! Start at [`Node`]. *World time* is the simulator's true time, which no node can read.
 
 use std::sync::Arc;
 
@@ -13,6 +15,7 @@ use zwerm_core::cluster::{
 use super::trainer::Trainer;
 use crate::sim::random::{Rng, up_to};
 
+/// One node's member list, as it travels in a heartbeat.
 pub type MemberAnnouncement = Announcement<MemberList>;
 
 /// Nodes pass on one another's announcements only in clusters smaller than this.
@@ -21,6 +24,7 @@ const GOSSIP_LIMIT: usize = 8;
 /// A clock that starts anywhere, and runs up to a tenth fast or slow.
 pub struct Clock {
     start: Moment,
+    /// The clock's seconds in one second of world time.
     rate: f64,
 }
 
@@ -42,14 +46,18 @@ pub struct Node {
     pub averaging: Averaging,
     pub detector: Detector,
     pub trainers: Vec<Trainer>,
+    /// The world time until which the node handles no input.
     pub frozen_until: Duration,
-    /// The world time of the node's earliest queued tick.
+    /// The world time of the node's earliest queued `Input::Tick`.
     pub wakes: Option<Duration>,
     announcements: AnnouncementTable<MemberList>,
+    /// The counter in the version of the node's latest announcement.
     counter: u64,
 }
 
 impl Node {
+    /// Starts that incarnation of the node `n{index}` at the time `world`, with one trainer for
+    /// each role.
     pub fn boot(
         rng: &mut Rng,
         world: Duration,

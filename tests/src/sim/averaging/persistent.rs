@@ -1,5 +1,5 @@
-//! The liveness invariant under one persistent fault: the nodes that it spares continue, soon and
-//! together.
+//! The liveness invariant under one persistent fault: the nodes that the fault spares continue,
+//! soon and together.
 
 use zwerm_core::averaging::{Outcome, StepStatus};
 use zwerm_core::cluster::Duration;
@@ -12,8 +12,8 @@ use crate::sim::violation::{Violation, require};
 
 /// The time that a round's own messages and triggers may take.
 const ROUND: Duration = Duration::from_millis(700);
-/// By this time a flapping node has been lost three times and is banned, so it causes no more
-/// delay.
+/// The time from the start of the fault by which a flapping node has been lost three times and is
+/// banned, so that it causes no more delay.
 const DAMPED: Duration = Duration::from_secs(30);
 
 impl Environment {
@@ -29,6 +29,7 @@ impl Environment {
         };
         let began = self.scenario.faults[0].0;
         let nodes = self.scenario.trainers.len();
+        // The fewest members that this node's round must have.
         let company = match pattern {
             FaultPattern::PairCut | FaultPattern::PairStall => nodes,
             FaultPattern::Split if index == one || index == other => 2,

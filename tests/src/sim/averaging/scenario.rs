@@ -1,4 +1,6 @@
 //! What a seed decides before the first event: the cluster, the tensors and the faults.
+//!
+//! Start at [`Scenario::draw`].
 
 use std::sync::Arc;
 
@@ -26,7 +28,8 @@ pub enum Conditions {
     OneCrash,
     /// Message loss, and several faults together.
     Chaos,
-    /// One fault, on these nodes, that goes on for `PERSISTENT_FAULT`. The others must work through it.
+    /// One fault, on the nodes of these indices, that lasts for `PERSISTENT_FAULT`. The others must
+    /// work through it.
     Persistent(FaultPattern, (usize, usize)),
     /// As `Calm`, with trainers that carry each result into their next step, for that many rounds.
     Mixing(u64),
@@ -38,13 +41,17 @@ pub struct Scenario {
     pub conditions: Conditions,
     /// The roles of each node's trainers.
     pub trainers: Vec<Vec<MemberRole>>,
+    /// What every trainer attaches with, apart from its role and its bandwidth.
     pub spec: MemberSpec,
+    /// The longest that a message usually takes.
     pub delay: Duration,
+    /// The probability that a message is lost.
     pub loss: f64,
     /// How often a trainer misbehaves: NaN, a cancel, or a short deadline.
     pub misbehaviour: f64,
+    /// The faults, each with its world time.
     pub faults: Vec<(Duration, Fault)>,
-    /// A node that crashes, and how many reports it sends first.
+    /// The index of a node that crashes, and how many reports about a result it sends first.
     pub crash_after: Option<(usize, usize)>,
 }
 

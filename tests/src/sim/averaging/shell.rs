@@ -1,4 +1,7 @@
 //! The simulated driver: it feeds one node's state machines, and carries out their outputs.
+//!
+//! For each input, the event loop calls [`Environment::feed`], [`Environment::drain`] and then
+//! [`Environment::inspect`]. *Drain* here means to empty the queue of outputs.
 
 use rand::RngExt;
 use zwerm_core::averaging::commit::CommitState;
@@ -89,7 +92,7 @@ impl Environment {
         self.ship(index, std::mem::take(&mut transfer.outbox));
     }
 
-    /// Carries out one action of a trainer, and queues its next ones.
+    /// Carries out one action of the node's trainer of index `which`, and queues its next ones.
     fn act(
         &mut self,
         index: usize,
@@ -320,7 +323,8 @@ impl Environment {
         Ok(true)
     }
 
-    /// Checks how a step ended. Returns how long the trainer computes, if it steps again.
+    /// Checks how a step ended. Returns how long the trainer computes, if it steps again. `who` is
+    /// the index of the node, and that of the trainer on it.
     fn retire(
         &mut self,
         who: (usize, usize),

@@ -1,4 +1,7 @@
 //! A simulated trainer: it steps again and again, and now and then misbehaves.
+//!
+//! [`Trainer`] is its state, and the `draw_` functions make its random choices. `shell` carries out
+//! each [`TrainerAction`].
 
 use rand::RngExt;
 use zwerm_core::averaging::{CancelScope, MemberRole, StepOptions};
@@ -15,7 +18,9 @@ pub enum TrainerAction {
     Step,
     /// An operator's trigger, which does not bring the tensors with it.
     Permit(StepId),
+    /// The trainer's own trigger, which hands over the tensors.
     Trigger(StepId),
+    /// Changes the step's weight.
     Reweigh(StepId, f64),
     Cancel(StepId, CancelScope),
     Detach,
@@ -28,6 +33,7 @@ pub enum TrainerAction {
 pub struct Trainer {
     pub role: MemberRole,
     pub member: Option<MemberId>,
+    /// The world time until which the trainer does nothing.
     pub frozen_until: Duration,
     pub step: Option<TrainerStep>,
     pub transfer: Option<Transfer>,
@@ -36,9 +42,9 @@ pub struct Trainer {
     /// The trainer has committed a round that it began after the last fault.
     pub recovered: bool,
     pub rounds: u64,
-    /// The tensors and the weight of the first step. `carried` holds those of the next, in a mixing
-    /// run.
+    /// The tensors and the weight of the first step.
     pub first: Option<(Vec<u8>, f64)>,
+    /// In a mixing run, the last mean and its summed weight, which the next step contributes.
     pub carried: Option<(Vec<u8>, f64)>,
 }
 
@@ -48,16 +54,22 @@ pub struct TrainerStep {
     pub tensors: Vec<u8>,
     pub weight: f64,
     pub gather: Vec<u8>,
+    /// The trainer has handed over the tensors.
     pub loaded: bool,
+    /// An exchange has begun.
     pub began: bool,
+    /// The machine has said that a cancel came in time.
     pub cancelled: bool,
     /// The deadline, on the node's own clock.
     pub deadline: Option<Moment>,
+    /// The step started after the last fault was over.
     pub after_faults: bool,
     /// When the step started, in world time.
     pub started: Duration,
 }
 
+/// Draws a step's options. `misbehaviour` is the probability of an awkward one, such as a short
+/// timeout.
 pub fn draw_options(rng: &mut Rng, misbehaviour: f64) -> StepOptions {
     StepOptions {
         trainer_timeout: None,
@@ -121,6 +133,7 @@ pub fn draw_actions(
     actions
 }
 
+/// Decodes a flat buffer into numbers.
 pub fn values(layout: &Layout, bytes: &[u8]) -> Vec<f64> {
     let chunks = layout.chunks(0..layout.bytes(), layout.bytes().next_multiple_of(8));
     chunks

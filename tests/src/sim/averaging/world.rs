@@ -1,4 +1,6 @@
 //! The event loop: it runs the nodes, and injects the scenario's faults.
+//!
+//! Start at [`World::run`].
 
 use std::collections::BTreeMap;
 
@@ -22,7 +24,9 @@ const RECOVERY_LIMIT: Duration = Duration::from_secs(200);
 /// One simulated cluster.
 pub struct World {
     env: Environment,
+    /// The nodes by index, each `None` while it is down.
     nodes: Vec<Option<Node>>,
+    /// How many agents have been started, which numbers their incarnations.
     incarnations: u64,
     rule: commit::Rule,
 }
@@ -125,6 +129,8 @@ impl World {
         all.filter(|trainer| trainer.role != MemberRole::Auxiliary)
     }
 
+    /// Whether the run has done its rounds, has recovered from its faults, or has too few trainers
+    /// left to recover.
     fn is_over(&self) -> bool {
         let Environment {
             scenario,

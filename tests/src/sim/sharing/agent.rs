@@ -1,5 +1,7 @@
 //! A simulated agent: the real sharing machine, under a driver that moves each pull's bytes at
 //! once.
+//!
+//! [`World::deliver`] gives the machine its inputs, and [`World::carry_out`] handles its outputs.
 
 use std::collections::BTreeMap;
 
@@ -11,13 +13,17 @@ use zwerm_core::sharing::{Config, Output, Pull, PullError, Sharing};
 
 use super::{Event, InjectedBug, VALUES, World};
 
+/// About how long a pull from an unreachable node hangs, on average, before it fails as stalled.
 const STALL: Duration = Duration::from_secs(10);
 
 /// The agent's buffers for one member.
 #[derive(Default)]
 pub struct Attachment {
+    /// The member's index in `World::trainers`.
     pub trainer: usize,
+    /// CHOCO's public copy of the member's values.
     public: Vec<u8>,
+    /// What the codec packed last, and for which attempt.
     packet: (u64, Packet),
     /// Counts the restarts of the sum, so that the pulls of an earlier one are ignored.
     generation: u64,
@@ -34,8 +40,11 @@ pub struct Agent {
     pub version: u64,
     /// For each other node: its incarnation, its state, and when it was last heard.
     pub health: BTreeMap<usize, (NodeId, NodeState, Moment)>,
+    /// For each other node, the number of the newest announcement that has been taken from it.
     pub announced: BTreeMap<usize, u64>,
+    /// The last serial that was used for a member's or a step's id.
     pub serial: u64,
+    /// The time of the earliest queued `Event::Tick`.
     alarm: Option<Moment>,
 }
 
@@ -63,6 +72,7 @@ impl Agent {
         }
     }
 
+    /// Whether the agent is running: neither frozen nor dead.
     pub fn runs(&self) -> bool {
         !self.is_frozen && !self.is_dead
     }
@@ -169,6 +179,7 @@ impl World {
         }
     }
 
+    /// Carries out `Output::Pack`: sketches and encodes a slot's values, and tells the machine.
     fn pack(&mut self, node: usize, member: &MemberId, attempt: u64, slot: usize, publish: bool) {
         let Some(attachment) = self.agents[node].attachments.get_mut(member) else {
             return;

@@ -1,4 +1,6 @@
 //! Injects faults into a sharing run, and sets new graphs as an operator would.
+//!
+//! Start at [`World::inject`].
 
 use rand::RngExt;
 use rand::seq::IndexedRandom;

@@ -1,4 +1,6 @@
 //! Runs one seed from start to end, and checks that the mean is kept and the members converge.
+//!
+//! Start at [`World::run`].
 
 use rand::RngExt;
 use zwerm_core::cluster::Duration;
@@ -10,8 +12,9 @@ use super::{Coverage, VALUES, World};
 
 /// The largest rounding error that is accepted. Values start within ±100, and are f64.
 const TOLERANCE: f64 = 1e-9;
-/// The time that a run gets to recover, which is longer than any avoidance.
+/// The time that a run gets to recover, which is longer than any member avoids a neighbour.
 const RECOVERY: Duration = Duration::from_secs(45);
+/// The rounds after the recovery, in which the members must come closer together.
 const FURTHER_ROUNDS: u64 = 40;
 
 impl World {

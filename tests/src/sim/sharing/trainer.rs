@@ -1,4 +1,6 @@
 //! A simulated trainer: it follows its instructions, as the Python package does.
+//!
+//! Start at [`World::advance_trainer`].
 
 use std::collections::BTreeMap;
 
@@ -13,6 +15,7 @@ use super::agent::Attachment;
 use super::{Event, VALUES, World};
 use crate::sim::random::Rng;
 
+/// How often a trainer asks for its next instruction.
 const POLL: Duration = Duration::from_millis(15);
 
 /// One round, as a trainer saw it.
@@ -23,22 +26,32 @@ pub struct RoundRecord {
     pub after: Vec<f64>,
 }
 
+/// The state of one simulated trainer.
 pub struct Trainer {
     pub node: usize,
+    /// The vertex that the trainer asks for, if any.
     rank: Option<Vertex>,
     pub values: Vec<f64>,
+    /// The shared memory that the trainer copies its values into.
     pub slots: [Vec<u8>; SLOTS],
+    /// The shared memory in which the agent sums the neighbours' flows.
     pub sum: Vec<u8>,
     pub member: Option<MemberId>,
     pub step: Option<StepId>,
     saved_state: Option<SavedState>,
+    /// The last attempt for which the trainer has filled a slot.
     pub loaded: u64,
+    /// The trainer's vertex and its neighbours in that attempt.
     offered: (Vertex, Vec<Vertex>),
+    /// The last attempt whose sum the trainer has added to its values.
     taken: u64,
     pub round: u64,
     pub steps: u64,
+    /// The trainer's committed rounds, by number.
     pub history: BTreeMap<u64, RoundRecord>,
+    /// The longest that the trainer computes between two steps.
     compute: Duration,
+    /// The agent is still reading a slot, so the trainer must not fill one.
     pub is_packing: bool,
     pub is_frozen: bool,
     pub is_dead: bool,

@@ -1,4 +1,6 @@
 //! The event loop of the sharing simulator, with its clock and its network.
+//!
+//! Start at [`World::pass`].
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -14,6 +16,8 @@ use super::agent::Agent;
 use super::trainer::Trainer;
 use super::{Coverage, Event, InjectedBug, VALUES, World};
 
+/// The codecs that a seed draws from. `none` is the likeliest, since only its values are compared
+/// with the mixing matrix.
 const METHODS: [&str; 7] = [
     "none",
     "none",
@@ -23,7 +27,9 @@ const METHODS: [&str; 7] = [
     "choco:0.5:0.4",
     "topk:0.5",
 ];
+/// The time between a node's `Event::Beat`s.
 const BEAT: Duration = Duration::from_millis(250);
+/// The silence after which a node counts as down, as in the real failure detector.
 const DOWN_AFTER: Duration = Duration::from_millis(4_500);
 
 impl World {
@@ -90,6 +96,7 @@ impl World {
         id.name.as_str()[1..].parse().unwrap()
     }
 
+    /// Whether `from` can talk to `to` directly. [`Self::hears`] also counts paths through others.
     pub fn reaches(&self, from: usize, to: usize) -> bool {
         self.agents[to].runs() && !self.cuts.contains(&(from.min(to), from.max(to)))
     }

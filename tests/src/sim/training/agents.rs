@@ -1,4 +1,6 @@
 //! The simulated driver: it feeds one node's state machines, and carries out their outputs.
+//!
+//! [`World::feed`] does the first, and [`World::drain`] the second.
 
 use zwerm_core::averaging::commit::CommitState;
 use zwerm_core::averaging::{Exchange, Message, Output, StoredCheckpoint};
@@ -14,6 +16,7 @@ use crate::sim::lanes::{Packet, Transfer};
 use crate::sim::random::up_to;
 
 impl World {
+    /// Gives one input to the agent of node `index`, if that is running.
     pub fn feed(&mut self, index: usize, input: Input) {
         let Some(agent) = &mut self.hosts[index].agent else {
             return;
@@ -95,6 +98,7 @@ impl World {
         Ok(())
     }
 
+    /// Writes the agent's run records to its simulated disk, and tells the agent so.
     pub fn save_records(&mut self, index: usize) {
         let host = &mut self.hosts[index];
         if let Some(agent) = &mut host.agent {
@@ -151,6 +155,7 @@ impl World {
         }
     }
 
+    /// Sends a control message, which the network may lose or repeat.
     fn send(&mut self, from: usize, to: usize, input: &Input) {
         for delay in self.network.datagram(&mut self.rng, from, to) {
             self.after(delay, Event::Input(to, None, input.clone()));
@@ -180,6 +185,7 @@ impl World {
         self.ship(index, packets);
     }
 
+    /// Gives arrived tensors to their exchange, or parks them until that starts.
     fn unpack(&mut self, index: usize, packet: Packet) {
         let host = &mut self.hosts[index];
         let trainer = (host.trainer.as_mut()).filter(|own| own.member.as_ref() == Some(&packet.to));
@@ -199,6 +205,7 @@ impl World {
         self.ship(index, packets);
     }
 
+    /// Sends tensors over lanes. Each packet arrives exactly once, unless its path is cut.
     fn ship(&mut self, from: usize, packets: Vec<Packet>) {
         for packet in packets {
             let to = index_of(&packet.to.node.name);

@@ -1,5 +1,8 @@
 //! Records every round that any trainer has committed, and checks that they form one history. It
 //! goes by the trainers' values, which no agent sees, and not by what the positions claim.
+//!
+//! Start at [`History::committed`]. A *value* is a hash that stands for a model, and a *nonce*
+//! identifies one trainer's process.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::AddAssign;
@@ -26,6 +29,7 @@ pub struct Coverage {
     pub rollbacks: u64,
     /// States that turned up after the run had gone on without them, and were reported.
     pub set_aside: u64,
+    /// Checkpoints of another run that a script brought, and that the run did not adopt.
     pub strays_refused: u64,
 }
 
@@ -53,13 +57,16 @@ pub struct State {
 /// The tree of all committed states.
 #[derive(Default)]
 pub struct History {
+    /// For each committed value, the value that its round started from.
     parents: BTreeMap<u64, u64>,
     /// The value of each round, by branch and round.
     results: BTreeMap<(u64, u64), u64>,
     /// The value of the latest round, and the nonces of its trainers.
     tip: Option<(u64, Vec<u64>)>,
+    /// The nonces of the trainers that have died.
     dead: BTreeSet<u64>,
-    /// The next round that does not follow the tip must include this value.
+    /// A value that the next new round must descend from: the newest checkpoint's, after a
+    /// blackout.
     floor: Option<u64>,
     pub coverage: Coverage,
 }

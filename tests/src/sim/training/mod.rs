@@ -2,6 +2,8 @@
 //!
 //! Trainers chain each round's mean into their state, keep checkpoints, die, and start again from
 //! what they find. The agents are the averaging simulator's, with a disk.
+//!
+//! Start at [`run`]. [`World`] holds all the state, and the submodules add its methods.
 
 mod agents;
 mod history;
@@ -40,6 +42,7 @@ enum Event {
     Input(usize, Option<NodeId>, Input),
     /// Wakes the trainer that has this nonce.
     Trainer(usize, u64),
+    /// The run records of that incarnation of the agent reach its disk.
     Save(usize, NodeId),
     /// A node's checkpoint reaches the next node.
     Copy(usize, State),
@@ -50,9 +53,11 @@ enum Event {
 struct Host {
     agent: Option<Node>,
     trainer: Option<Trainer>,
-    /// The agent's saved records. `kept` is its checkpoint, and `file` the script's own.
+    /// The run records that the agent has saved.
     records: Vec<RunRecord>,
+    /// The checkpoint that the agent keeps.
     kept: Option<State>,
+    /// The checkpoint that the training script has written itself.
     file: Option<State>,
 }
 
@@ -66,11 +71,13 @@ struct World {
     history: History,
     /// The nonce of the trainer behind each voter.
     nonces: BTreeMap<MemberId, u64>,
+    /// The faults that have yet to be injected, the earliest first.
     faults: VecDeque<(Duration, Fault)>,
     /// How many reports the next faults still wait for.
     countdown: Option<usize>,
     scenario: Scenario,
     queue: BTreeMap<(Duration, u64), Event>,
+    /// A counter that orders events of the same time, and numbers incarnations.
     serial: u64,
     last_fault: Duration,
     trace: bool,

@@ -1,4 +1,6 @@
 //! What a seed decides before the first event: the cluster and its faults.
+//!
+//! Start at [`Scenario::draw`]. The *founders* are the nodes whose trainers start the run.
 
 use rand::RngExt;
 use zwerm_core::cluster::Duration;
@@ -7,7 +9,9 @@ use crate::sim::random::{Rng, two_of, up_to};
 
 /// The time of the first fault, by which the run has had rounds.
 pub const FIRST_FAULT: Duration = Duration::from_secs(8);
+/// How long after `FIRST_FAULT` further faults may begin.
 const FAULT_PERIOD: Duration = Duration::from_secs(40);
+/// How long the partition of `Conditions::Split` lasts, and about the longest of other faults.
 pub const LONG_SPLIT: Duration = Duration::from_secs(25);
 
 /// The kind of faults that a scenario has.
@@ -19,6 +23,7 @@ pub enum Conditions {
     Blackout,
     /// Cuts, joins and agents' restarts, and no trainer dies. No round may be lost.
     Cuts,
+    /// As `Cuts`, and trainers and whole machines die too.
     Chaos,
     /// The two founders die, and newcomers that are cut from each other compete to continue.
     Succession,
@@ -29,7 +34,9 @@ pub enum Conditions {
 pub enum Fault {
     /// Nothing passes from a node of the first set to one of the second. Sets are bit masks.
     Cut(u32, u32),
+    /// Cuts the nodes of this bit mask from all others, in both directions.
     Split(u32),
+    /// Ends all cuts.
     Heal,
     CrashAgent(usize),
     /// An orderly stop, as by SIGTERM.
@@ -135,10 +142,12 @@ impl Scenario {
     }
 }
 
+/// Draws what a restarted script loads.
 fn start(rng: &mut Rng) -> Start {
     [Start::Nothing, Start::OwnCheckpoint, Start::Stray][rng.random_range(0..3)]
 }
 
+/// The faults of a machine that dies at `at`, and whose agent starts again at `back`.
 fn reboot(node: usize, at: Duration, back: Duration, start: Start) -> [(Duration, Fault); 4] {
     [
         (at, Fault::CrashAgent(node)),
@@ -151,6 +160,7 @@ fn reboot(node: usize, at: Duration, back: Duration, start: Start) -> [(Duration
     ]
 }
 
+/// Draws the faults of [`Conditions::Succession`].
 fn succession(rng: &mut Rng, nodes: usize) -> Vec<(Duration, Fault)> {
     let newcomers = (1 << nodes) - 4;
     let cut = match rng.random_bool(0.5) {

@@ -1,4 +1,6 @@
 //! A simulated trainer. It does with its agent what `zwerm.Optimizer` does.
+//!
+//! Start at [`World::act`]. [`World::step_finished`] takes each step's result.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
@@ -21,13 +23,18 @@ use crate::sim::lanes::{Packet, Transfer};
 use crate::sim::random::up_to;
 use crate::sim::violation::require;
 
+/// How long a trainer waits before it tries something again.
 const RETRY: Duration = Duration::from_millis(200);
+/// The history, the branch and the value of the [`stray`] checkpoint.
 const STRAY: u64 = 1;
 
+/// One process of a training script. It outlasts its agent.
 pub struct Trainer {
+    /// A random number that identifies this process.
     pub nonce: u64,
     pub state: State,
     pub member: Option<MemberId>,
+    /// The one f64 that the current step contributes.
     pub tensors: [u8; 8],
     pub transfer: Option<Transfer>,
     /// Packets for an exchange that has not started here yet.
@@ -37,8 +44,11 @@ pub struct Trainer {
     pub last_commit: Duration,
     name: Option<MemberName>,
     is_stepping: bool,
+    /// The trainer could not learn whether its last round was committed.
     unsure: bool,
+    /// The trainer is catching up.
     follows: bool,
+    /// The checkpoint that the script has yet to load.
     to_load: Start,
 }
 
@@ -46,6 +56,7 @@ pub fn run_name() -> RunName {
     "sim".parse().expect("a valid name")
 }
 
+/// A checkpoint of another run, with more rounds than this one.
 fn stray() -> State {
     let position = Position {
         round: 200,
@@ -197,6 +208,7 @@ impl World {
         started.map(|_| None).map_err(|why| why.to_string())
     }
 
+    /// Tells the agent which state the trainer holds, unless a step is under way.
     fn declare(&mut self, index: usize) -> Result<(), Violation> {
         let host = &mut self.hosts[index];
         if let (Some(agent), Some(trainer)) = (&mut host.agent, &host.trainer)
@@ -252,6 +264,7 @@ impl World {
         Ok(())
     }
 
+    /// Takes a step's outcome, and queues the trainer's next action.
     pub fn step_finished(&mut self, index: usize, status: &StepStatus) -> Result<(), Violation> {
         let Some(trainer) = self.hosts[index]
             .trainer

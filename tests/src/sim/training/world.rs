@@ -1,4 +1,6 @@
 //! The event loop: it runs the hosts, and injects the scenario's faults.
+//!
+//! Start at [`World::run`].
 
 use std::collections::BTreeMap;
 
@@ -49,6 +51,7 @@ impl World {
         world
     }
 
+    /// Handles events until the faults are over and the run has recovered, or an invariant breaks.
     pub fn run(mut self) -> Result<Coverage, Violation> {
         while let Some(((at, _), event)) = self.queue.pop_first() {
             self.now = at;
@@ -115,7 +118,8 @@ impl World {
         self.drain(index)
     }
 
-    /// Injects the faults that are due, or holds them back for the next commit.
+    /// Injects the faults that are due, or holds them back for the next commit. The event is stale
+    /// unless `left` faults still remain.
     fn aim(&mut self, left: usize) -> Result<(), Violation> {
         match self.scenario.aim {
             _ if left != self.faults.len() => Ok(()),
@@ -128,6 +132,7 @@ impl World {
         }
     }
 
+    /// Injects the next fault, and all others of the same time.
     pub fn inject_next(&mut self) -> Result<(), Violation> {
         self.countdown = None;
         let due = self.faults.front().map(|(at, _)| *at);
@@ -257,6 +262,7 @@ impl World {
             .all(|own| own.last_commit > self.last_fault && Some(own.state.value) == first)
     }
 
+    /// What each member's step waits for, to explain a failure.
     fn waits(&self) -> Vec<String> {
         let agents = self.hosts.iter().filter_map(|host| host.agent.as_ref());
         let members = agents.flat_map(|own| own.averaging.status(own.clock.read(self.now)).members);
