@@ -1,4 +1,8 @@
-"""The shared memory through which a member's tensors reach its agent and come back."""
+"""The shared memory through which a member's tensors reach its agent and come back.
+
+``AveragingBuffers.copy_in`` precedes a step, and ``copy_out`` follows it. An *arena* is
+one file of shared memory.
+"""
 
 import struct
 import sys

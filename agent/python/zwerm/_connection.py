@@ -1,4 +1,7 @@
-"""The client of the agent's Unix socket: length-prefixed JSON requests and replies."""
+"""The client of the agent's Unix socket: length-prefixed JSON requests and replies.
+
+Start at ``Connection.ask``. ``Agent.ask`` does the same on a pooled connection.
+"""
 
 import asyncio
 import json
@@ -18,13 +21,13 @@ from zwerm.errors import AgentUnavailable, Error, InvalidArgument
 Message = dict[str, Any]
 
 PROTOCOL = 2
-ANSWER_LIMIT = 15.0
+ANSWER_LIMIT_SECONDS = 15.0
 """An agent answers every request within a second or two, unless it is frozen."""
 
 _LENGTH = struct.Struct(">I")
-_MAX_PATH = 107
-_MAX_IDLE = 4
-_SHUTDOWN_LIMIT = 2.0
+_MAX_PATH_BYTES = 107
+_MAX_IDLE_CONNECTIONS = 4
+_SHUTDOWN_SECONDS = 2.0
 _sockets: set[socket.socket] = set()
 """All open sockets. A weak set's callbacks would swallow a Ctrl-C raised in them."""
 
@@ -68,7 +71,7 @@ def find_socket(agent: "str | os.PathLike[str] | None") -> str:
 class Connection:
     """A connection to the agent, which carries one request at a time."""
 
-    def __init__(self, path: str, limit: float = ANSWER_LIMIT) -> None:
+    def __init__(self, path: str, limit: float = ANSWER_LIMIT_SECONDS) -> None:
         self._path = path
         self._socket = socket.socket(socket.AF_UNIX)
         self._received = bytearray()
@@ -107,7 +110,7 @@ class Connection:
     def ask(
         self,
         request: Message,
-        limit: float = ANSWER_LIMIT,
+        limit: float = ANSWER_LIMIT_SECONDS,
         fds: Sequence[int] = (),
         received_fds: list[int] | None = None,
     ) -> Message:
@@ -148,7 +151,7 @@ class Connection:
         """Closes the connection after the agent has handled all requests, or in 2 s."""
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_WR)
-            self._socket.settimeout(_SHUTDOWN_LIMIT)
+            self._socket.settimeout(_SHUTDOWN_SECONDS)
             while self._socket.recv(65536):
                 pass
         self.close()
@@ -165,7 +168,7 @@ class Connection:
         return _raise_if_error(reply)
 
     def _connect(self) -> None:
-        if len(os.fsencode(self._path)) <= _MAX_PATH:
+        if len(os.fsencode(self._path)) <= _MAX_PATH_BYTES:
             return self._socket.connect(self._path)
         # The path is too long for a socket address, so reach it through /proc.
         folder, name = os.path.split(self._path)
@@ -225,7 +228,7 @@ class Agent:
     def ask(
         self,
         request: Message,
-        limit: float = ANSWER_LIMIT,
+        limit: float = ANSWER_LIMIT_SECONDS,
         fds: Sequence[int] = (),
         received_fds: list[int] | None = None,
     ) -> Message:
@@ -245,7 +248,7 @@ class Agent:
         try:
             yield connection
         finally:
-            if connection.is_open and len(self._idle) < _MAX_IDLE:
+            if connection.is_open and len(self._idle) < _MAX_IDLE_CONNECTIONS:
                 self._idle.append(connection)
 
     def _pop_idle(self) -> Connection | None:

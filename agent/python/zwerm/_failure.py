@@ -1,4 +1,8 @@
-"""Detects whether the script is failing, so that its members count as lost."""
+"""Detects whether the script is failing, so that its members count as lost.
+
+A member that closes asks ``is_block_failing`` about its ``with`` block, and
+``is_script_failing`` about the process. If either is true, it does not detach cleanly.
+"""
 
 import functools
 import signal

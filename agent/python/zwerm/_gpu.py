@@ -15,7 +15,7 @@ from zwerm._shared_memory import Arena
 _PORTABLE = 1
 """The flag of ``cudaHostRegister`` that pins memory for all GPUs."""
 
-_SLICE_ELEMENTS = 1 << 24
+_CHUNK_ELEMENTS = 1 << 24
 """Bounds the temporary GPU memory of a copy that converts the dtype."""
 
 
@@ -24,12 +24,12 @@ def devices_of(tensors: Iterable[Any]) -> set[Any]:
     return {t.device for t in tensors if getattr(t, "is_cuda", False)}
 
 
-def slices(*tensors: Any) -> Iterator[tuple[Any, ...]]:
-    """Splits tensors of one shape into matching slices of bounded size."""
+def chunks(*tensors: Any) -> Iterator[tuple[Any, ...]]:
+    """Splits tensors of one shape into matching chunks of bounded size."""
     first = tensors[0]
-    if first.numel() <= _SLICE_ELEMENTS:
+    if first.numel() <= _CHUNK_ELEMENTS:
         return iter([tensors])
-    rows = max(1, _SLICE_ELEMENTS * len(first) // first.numel())
+    rows = max(1, _CHUNK_ELEMENTS * len(first) // first.numel())
     return zip(*(tensor.split(rows) for tensor in tensors), strict=True)
 
 
@@ -42,8 +42,8 @@ def start_copy(target: Any, source: Any) -> None:
     if not (target.is_cuda or source.is_cuda):
         target.copy_(source)
         return
-    for target_slice, source_slice in slices(target, source):
-        target_slice.copy_(source_slice, non_blocking=True)
+    for target_chunk, source_chunk in chunks(target, source):
+        target_chunk.copy_(source_chunk, non_blocking=True)
 
 
 def wait(devices: Iterable[Any]) -> None:

@@ -1,4 +1,8 @@
-"""An averaging or training member's registration with its agent."""
+"""An averaging or training member's registration with its agent.
+
+To *attach* is to register with the agent, and hand it the shared memory. Making a
+``Member`` attaches it, and ``Member.start`` begins each step.
+"""
 
 import os
 import threading
@@ -10,10 +14,10 @@ from zwerm._connection import Agent, AgentGone, Connection, Message
 from zwerm._reattach import keep_attached
 from zwerm.errors import Error
 
-RESTART_LIMIT = 10.0
+RESTART_LIMIT_SECONDS = 10.0
 """How long a call waits for an agent that has gone to be started again."""
 
-_RETRY_PAUSE = 0.05
+_RETRY_SECONDS = 0.05
 
 
 class Member:
@@ -45,7 +49,7 @@ class Member:
         keep_attached(self)
 
     def has_lost_agent(self) -> bool:
-        return self._attachment.has_hung_up()
+        return self._member_connection.has_hung_up()
 
     def is_with_agent_of(self, given_id: str) -> bool:
         """Returns whether the agent process it last attached to issued that id."""
@@ -59,7 +63,9 @@ class Member:
         while not self.has_lost_agent() and self.is_with_agent_of(given_id):
             _sleep_or_raise(until, AgentGone(f"lost the agent at {self.agent.path}"))
 
-    def reattach(self, until: float, unless: Callable[[], bool] = bool) -> None:
+    def reattach(
+        self, until: float, unless: Callable[[], bool] = lambda: False
+    ) -> None:
         """If the agent has exited, attaches to its replacement.
 
         Raises if none has started by the monotonic time ``until``. Returns early once
@@ -68,7 +74,7 @@ class Member:
         while self.has_lost_agent() and not unless():
             if self.closed:
                 raise Error("this averager is closed")
-            if not self._attaching.acquire(timeout=_RETRY_PAUSE):
+            if not self._attaching.acquire(timeout=_RETRY_SECONDS):
                 _sleep_or_raise(
                     until, AgentGone(f"lost the agent at {self.agent.path}")
                 )
@@ -104,11 +110,11 @@ class Member:
         if not self.is_with_agent_of(step):
             # The new agent was told an older round. Detach, so that the next call
             # attaches with this one.
-            self._attachment.shut_down()
+            self._member_connection.shut_down()
 
     def state(self) -> Message:
         """Returns the agent's view of this member, waiting for a restart if needed."""
-        until = time.monotonic() + RESTART_LIMIT
+        until = time.monotonic() + RESTART_LIMIT_SECONDS
         while True:
             self.reattach(until)
             member_id = self.id
@@ -134,7 +140,7 @@ class Member:
     def abandon(self) -> None:
         """Cancels the latest step without waiting, even if it has not begun yet."""
         self._has_abandoned_step = True
-        self._attachment.post(self._abandon_request())
+        self._member_connection.post(self._abandon_request())
 
     def await_abandoned_step(self, limit: float) -> Message | None:
         """Waits until the agent has stopped using the buffers for an abandoned step.
@@ -153,22 +159,24 @@ class Member:
 
     def close(self) -> None:
         self.closed = True
-        self._attachment.detach()
+        self._member_connection.detach()
         self.agent.close()
 
     def _attach(self, resume: Message) -> None:
-        attachment = Connection(self.agent.path)
+        """Registers with the agent. ``resume`` has the progress, after its restart."""
+        connection = Connection(self.agent.path)
         fds = [arena.fd for arena in self.buffers.arenas]
-        reply = attachment.ask({**self._request, "resume": resume}, fds=fds)
-        attachment.detach_on_close()
+        reply = connection.ask({**self._request, "resume": resume}, fds=fds)
+        connection.detach_on_close()
         self.buffers.set_mean_offsets(reply["offsets"])
         self.name: str = reply["name"]
         self.id: str = reply["member"]
         """Changes each time that the member attaches to a new agent."""
-        self._attachment = attachment
+        self._member_connection = connection
+        """The connection that keeps the member attached for as long as it is open."""
         self._has_abandoned_step = False
         if self.closed:
-            attachment.close()
+            connection.close()
 
     def _abandon_request(self) -> Message:
         return {"type": "abandon", "member": self.id, "number": self._step_number}
@@ -177,4 +185,4 @@ class Member:
 def _sleep_or_raise(until: float, error: AgentGone) -> None:
     if time.monotonic() >= until:
         raise error
-    time.sleep(_RETRY_PAUSE)
+    time.sleep(_RETRY_SECONDS)

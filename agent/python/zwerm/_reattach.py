@@ -11,7 +11,7 @@ from typing import Protocol
 
 from zwerm.errors import Error
 
-_POLL_INTERVAL = 0.2
+_POLL_SECONDS = 0.2
 
 
 class Reattachable(Protocol):
@@ -35,4 +35,4 @@ def _watch_agent(reference: "weakref.ref[Reattachable]") -> None:
         with suppress(Error):
             member.try_to_reattach()
         del member
-        time.sleep(_POLL_INTERVAL)
+        time.sleep(_POLL_SECONDS)

@@ -1,4 +1,7 @@
-"""Shared memory: sealed memory files (memfd) that this process and its agent map."""
+"""Shared memory: sealed memory files (memfd) that this process and its agent map.
+
+An ``Arena`` is one such file. ``empty`` gives the user an array in one.
+"""
 
 import ctypes
 import math
@@ -23,7 +26,7 @@ if TYPE_CHECKING:
     import torch
 
 ALIGNMENT = 64
-_POOL_SIZE = 64 << 20
+_POOL_BYTES = 64 << 20
 """Small arrays share an arena of this size. Pages cost nothing until touched."""
 
 # Linux's own numbers, since some builds of Python leave these names out.
@@ -108,9 +111,9 @@ class _Pool:
         with self.lock:
             arena = self.arenas.get(self.current)
             if arena is None or arena.used + size > len(arena):
-                arena = Arena(max(size, _POOL_SIZE))
+                arena = Arena(max(size, _POOL_BYTES))
                 self.arenas[arena.address] = arena
-                if size < _POOL_SIZE:
+                if size < _POOL_BYTES:
                     self.current = arena.address
             offset, arena.used = arena.used, arena.used + aligned(size)
             return arena, offset

@@ -1,15 +1,18 @@
-"""A step's deadline and payload, and the time limits that follow from the deadline."""
+"""A step's deadline and payload, and the time limits that follow from the deadline.
+
+``StepSpec.start`` asks the agent to start the step, within those limits.
+"""
 
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from zwerm._connection import ANSWER_LIMIT, AgentGone, Message
-from zwerm._member import RESTART_LIMIT, Member
+from zwerm._connection import ANSWER_LIMIT_SECONDS, AgentGone, Message
+from zwerm._member import RESTART_LIMIT_SECONDS, Member
 from zwerm.errors import AgentUnavailable, Timeout
 
-_DEADLINE_GRACE = 1.0
+_DEADLINE_GRACE_SECONDS = 1.0
 """The agent ends a step at its deadline. A frozen one is given this much longer."""
 
 
@@ -46,12 +49,12 @@ class StepSpec:
     def answer_limit(self) -> float:
         """Returns how many seconds to wait for one reply from the agent."""
         if (left := self.time_left()) is None:
-            return ANSWER_LIMIT
-        return min(ANSWER_LIMIT, max(0.0, left) + _DEADLINE_GRACE)
+            return ANSWER_LIMIT_SECONDS
+        return min(ANSWER_LIMIT_SECONDS, max(0.0, left) + _DEADLINE_GRACE_SECONDS)
 
     def restart_deadline(self) -> float:
         """Returns the monotonic time until which to wait for an agent's restart."""
-        until = time.monotonic() + RESTART_LIMIT
+        until = time.monotonic() + RESTART_LIMIT_SECONDS
         if self.monotonic_deadline is None:
             return until
         return min(until, self.monotonic_deadline)

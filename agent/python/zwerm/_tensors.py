@@ -1,4 +1,7 @@
-"""Collects and validates the numpy, torch or CuPy tensors that a user passes."""
+"""Collects and validates the numpy, torch or CuPy tensors that a user passes.
+
+Start at ``collect``.
+"""
 
 import sys
 from collections.abc import Callable, Iterable, Mapping

@@ -17,8 +17,8 @@ from zwerm.errors import Error, InvalidArgument
 if TYPE_CHECKING:
     from typing import Self
 
-_MAX_GATHER = 16 << 10
-_INTERRUPT_LIMIT = 1.0
+_MAX_GATHER_BYTES = 16 << 10
+_INTERRUPT_SECONDS = 1.0
 """How long Ctrl-C waits for the agent to say whether the cancel came in time."""
 
 
@@ -226,7 +226,7 @@ class Averager:
                 last.result()
             return
         with suppress(Error):
-            if status := member.await_abandoned_step(_INTERRUPT_LIMIT):
+            if status := member.await_abandoned_step(_INTERRUPT_SECONDS):
                 StepControl(member.agent, status, spec, None, member).result()
 
 
@@ -234,8 +234,8 @@ def _step_spec(timeout: float | str | timedelta | None, gather: bytes) -> StepSp
     if not isinstance(gather, (bytes, bytearray, memoryview)):
         raise InvalidArgument(f"gather must be bytes, not a {type(gather).__name__}")
     gather = bytes(gather)
-    if len(gather) > _MAX_GATHER:
+    if len(gather) > _MAX_GATHER_BYTES:
         raise InvalidArgument(
-            f"gather holds {len(gather)} bytes, and may hold {_MAX_GATHER}"
+            f"gather holds {len(gather)} bytes, and may hold {_MAX_GATHER_BYTES}"
         )
     return StepSpec.within(_arguments.timeout(timeout), gather)

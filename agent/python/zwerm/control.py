@@ -1,4 +1,8 @@
-"""``zwerm.StepControl``: watches and steers one averaging step, and gets its result."""
+"""``zwerm.StepControl``: watches and steers one averaging step, and gets its result.
+
+Start at ``StepControl.result``. If the agent restarts during the step,
+``_survive_agent_loss`` decides whether the step can be started again.
+"""
 
 import asyncio
 import os

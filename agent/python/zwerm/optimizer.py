@@ -1,4 +1,8 @@
-"""``zwerm.Optimizer``: wraps a torch optimizer so that it trains across machines."""
+"""``zwerm.Optimizer``: wraps a torch optimizer so that it trains across machines.
+
+Start at ``Optimizer.step``. It checks the gradients, and hands them to a loop of
+``zwerm._training``, which has the rounds.
+"""
 
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -178,7 +182,7 @@ class Optimizer(torch.optim.Optimizer):
             "bandwidth": bandwidth,
         }
 
-        def attach(lineage: Lineage) -> Leader:
+        def make_leader(lineage: Lineage) -> Leader:
             parameter_labels = labels(mode, inner, named_model)
             shapes = layout(
                 named_model, parameter_labels, buffers.exchanged(), widens=True
@@ -201,7 +205,7 @@ class Optimizer(torch.optim.Optimizer):
             )
             replica = Replica(self._components, mode, mode_rules, buffers)
             self._loop = loop = AllReduceLoop(
-                self._components, replica, attach, policy, checkpointing, run
+                self._components, replica, make_leader, policy, checkpointing, run
             )
             self._lifetime = Lifetime(run, self._components, loop)
             try:
@@ -261,7 +265,7 @@ class Optimizer(torch.optim.Optimizer):
             with torch.no_grad():
                 is_finite = unscale(components.parameters, vars(self).get("grad_scale"))
         overflowed = not is_finite or bool(vars(self).get("found_inf", False))
-        total, overflows, losses, reporters = components.ranks.add_up(
+        total, overflows, losses, reporters = components.ranks.sum_over_ranks(
             [samples, overflowed, loss or 0.0, loss is not None]
         )
         # A gradient scaler finds its scale by overflowing now and then.
@@ -302,7 +306,10 @@ class Optimizer(torch.optim.Optimizer):
 
         def call(number: int) -> None:
             with torch.enable_grad():
-                callback(number) if takes_number else callback()
+                if takes_number:
+                    callback(number)
+                else:
+                    callback()
 
         self._loop.callbacks.append(call)
         return callback
@@ -356,7 +363,7 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def steps(self) -> int:
-        """The run's count of optimizer steps, which is the schedule's position.
+        """The run's count of optimizer steps, which the schedule follows.
 
         After a round, all members have the count of the one that got furthest. In
         ``gradients`` mode it counts the common steps, and in ``gossip`` this member's.

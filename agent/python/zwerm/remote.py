@@ -64,6 +64,7 @@ class RemoteBlocks(torch.nn.Module):
         return f"{self.model!r}, {self.start}, {self.end}"
 
     def forward(self, hidden_states: Tensor) -> Tensor:
+        """Runs the hidden states through the blocks, on the cluster's servers."""
         shape = tuple(hidden_states.shape)
         if len(shape) != 3 or shape[2] != self.hidden_size:
             raise InvalidArgument(
@@ -94,11 +95,12 @@ class RemoteBlocks(torch.nn.Module):
             "tokens": len(rows[0]),
             **options,
         }
+        # The file of float32 inputs. `_send_and_wait` appends the file of results.
         fds = [memory_file(4 * len(rows) * rows[0].numel())]
         try:
             for place, own in zip(self._view(fds[0], rows[0]), rows, strict=True):
                 place.copy_(own)
-            reply = self._wait(request, fds)
+            reply = self._send_and_wait(request, fds)
             activations = iter(self._view(fds[1], rows[0]))
             return [
                 {block: next(activations) for block in blocks}
@@ -108,7 +110,7 @@ class RemoteBlocks(torch.nn.Module):
             for fd in fds:
                 os.close(fd)
 
-    def _wait(self, request: Message, fds: list[int]) -> Message:
+    def _send_and_wait(self, request: Message, fds: list[int]) -> Message:
         """Sends the request, and waits for its reply, whose file is added to ``fds``.
 
         Closing the connection early cancels the pass.

@@ -24,7 +24,7 @@ def test_an_agent_killed_in_mid_exchange(own_cluster, victim, monkeypatch):
     until(lambda: controls[victim].began_allreduce)
     own_cluster.signal(victim, signal.SIGKILL)
     dead, untouched = controls.pop(victim), arrays.pop(victim)
-    monkeypatch.setattr("zwerm._step_spec.RESTART_LIMIT", 0.1)
+    monkeypatch.setattr("zwerm._step_spec.RESTART_LIMIT_SECONDS", 0.1)
     assert_whole(arrays, [control.result() for control in controls])
     with pytest.raises(zwerm.AgentUnavailable):
         dead.result()

@@ -1,6 +1,10 @@
 """``zwerm.attach``: makes a trainer of transformers, TRL or Lightning a run's member.
 
 A library is imported only once a trainer of that library is given.
+
+Start at ``attach``. In this package a *trainer* is that library's ``Trainer`` object.
+``huggingface`` and ``lightning`` hook into one, ``member`` joins the run for it, and
+``loaders`` and ``sharding`` divide its data.
 """
 
 from datetime import timedelta

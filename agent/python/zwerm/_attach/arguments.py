@@ -1,4 +1,8 @@
-"""Validates the arguments of ``attach``, and the optimizer that the trainer made."""
+"""Validates the arguments of ``attach``, and the optimizer that the trainer made.
+
+Start at ``check``. It reuses the checks of ``Optimizer()``, by calling that with a fake
+optimizer which stops it once they have passed.
+"""
 
 import inspect
 from contextlib import suppress

@@ -30,8 +30,8 @@ class Attachment:
 
     @property
     def steps(self) -> int:
-        """The run's position in the schedule."""
-        return self._member.position
+        """The run's step count, which the schedule follows."""
+        return self._member.run_steps
 
     @property
     def total_samples(self) -> float:

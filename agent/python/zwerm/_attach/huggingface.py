@@ -3,12 +3,15 @@
 A callback does most of the work. Callbacks see no batch, loss or exception, and cannot
 replace the optimizer or the data. For those, methods that are meant for overriding are
 wrapped on the trainer instance.
+
+Start at ``install``. Then ``on_train_begin`` joins the run, ``_step`` takes each
+optimizer step, and ``on_step_end`` moves the trainer to the run's step count.
 """
 
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from accelerate.data_loader import DataLoaderDispatcher  # type: ignore[import-untyped]
@@ -17,8 +20,8 @@ from transformers import DefaultFlowCallback
 
 from zwerm._attach import arguments
 from zwerm._attach.loaders import LoaderUsage, count_samples, shard_loader
-from zwerm._attach.member import Offset, TrainerMember
-from zwerm._attach.optimizer_proxy import OptimizerProxy
+from zwerm._attach.member import TrainerMember, UncountedProgress
+from zwerm._attach.optimizer_proxy import OptimizerProxy, install_proxies
 from zwerm._training.options import takes_argument
 from zwerm.errors import InvalidArgument
 
@@ -32,7 +35,9 @@ def install(trainer: Any, member: TrainerMember) -> None:
     if trainer.optimizer is not None:
         arguments.check_optimizer(_unwrap_optimizer(trainer.optimizer))
         _check_covers_model(trainer.optimizer, trainer.model)
-    _RunFlowCallback(trainer, member)
+    callback = _RunFlowCallback(trainer, member)
+    callback.replace_default_flow()
+    callback.wrap_trainer_methods()
 
 
 def _check_supported(trainer: Any) -> None:
@@ -101,6 +106,13 @@ class _SchedulerProxy:
         return getattr(self.scheduler, name)
 
 
+class _StepCounts(NamedTuple):
+    """The run's steps, and how many steps this member has taken itself."""
+
+    run: int
+    own: int
+
+
 class _RunFlowCallback(DefaultFlowCallback):
     """Makes the trainer log, evaluate, save and stop by the run's steps.
 
@@ -110,24 +122,11 @@ class _RunFlowCallback(DefaultFlowCallback):
     def __init__(self, trainer: Any, member: TrainerMember) -> None:
         self._trainer = trainer
         self._member = member
-        callbacks = trainer.callback_handler.callbacks
-        self._default_flow = (
-            trainer.pop_callback(DefaultFlowCallback) or DefaultFlowCallback()
-        )
-        callbacks.insert(0, self)
+        self._default_flow: DefaultFlowCallback
         self._original_methods: dict[str, Any] = {}
-        for wrapper in (
-            self._train,
-            self._create_optimizer,
-            self._get_train_dataloader,
-            self._set_initial_training_values,
-            self._training_step,
-            self._log,
-        ):
-            self._wrap(wrapper.__name__.lstrip("_"), wrapper)
         self._epochs = 1
         self._steps_per_epoch = 1
-        self._position = 0
+        self._handled_steps = 0
         """The last of the run's steps that the default flow was called for."""
         self._samples = 0
         self._loss: Any = None
@@ -135,10 +134,28 @@ class _RunFlowCallback(DefaultFlowCallback):
         self._own_steps = 0
         self._max_grad_norm: float | None = None
         """Set if the members' mean gradient is clipped, as under DDP."""
-        self._loss_windows: dict[str, tuple[int, int]] = {}
-        """For each logged loss: the run's steps and this member's at its last log."""
+        self._loss_windows: dict[str, _StepCounts] = {}
+        """For each logged loss, the step counts at its last log."""
+
+    def replace_default_flow(self) -> None:
+        """Takes the default flow out of the trainer's callbacks, and goes first."""
+        trainer = self._trainer
+        self._default_flow = (
+            trainer.pop_callback(DefaultFlowCallback) or DefaultFlowCallback()
+        )
+        trainer.callback_handler.callbacks.insert(0, self)
+
+    def wrap_trainer_methods(self) -> None:
+        """Patches the trainer. Each wrapper is given the original method first."""
+        self._wrap("train", self._train)
+        self._wrap("create_optimizer", self._create_optimizer)
+        self._wrap("get_train_dataloader", self._get_train_dataloader)
+        self._wrap("set_initial_training_values", self._set_initial_training_values)
+        self._wrap("training_step", self._training_step)
+        self._wrap("log", self._log)
 
     def uninstall(self) -> None:
+        """Gives the trainer back its default flow and its own methods."""
         if not (self._member.has_joined or self._member.is_closed):
             raise arguments.attached_twice()
         callbacks = self._trainer.callback_handler.callbacks
@@ -157,8 +174,8 @@ class _RunFlowCallback(DefaultFlowCallback):
         trainer = self._trainer
         settings = self._trainer.args
         before = settings.max_grad_norm, settings.ignore_data_skip
-        if self._member.assignment:
-            # The member's shard already begins at the run's position in the data.
+        if self._member.shard_assignment:
+            # The member's shard already begins where the run is in the data.
             settings.ignore_data_skip = True
         try:
             return original(*args, **kwargs)
@@ -173,27 +190,33 @@ class _RunFlowCallback(DefaultFlowCallback):
                 trainer.lr_scheduler = trainer.lr_scheduler.scheduler
 
     def _create_optimizer(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        """Lets the trainer make its optimizer, and puts a proxy in its place."""
         trainer = self._trainer
-        member = self._member
         original(*args, **kwargs)
-        member.inners.clear()
-        trainer.optimizer = OptimizerProxy(
-            _unwrap_optimizer(trainer.optimizer), member, self._step
-        )
+        inner = _unwrap_optimizer(trainer.optimizer)
+        (trainer.optimizer,) = install_proxies([inner], self._member, self._step)
         return trainer.optimizer
 
     def _get_train_dataloader(self, original: Any) -> Any:
+        """Returns the trainer's loader, limited to this member's shard of the data."""
         loader = original()
-        assignment = self._member.assignment
+        shard_assignment = self._member.shard_assignment
         args = self._trainer.args
-        if assignment is None or self._member.is_closed:
+        if shard_assignment is None or self._member.is_closed:
             return loader
         is_dispatched = isinstance(loader, DataLoaderDispatcher)
-        generation = _generation_batches(self._trainer)
-        usage = LoaderUsage(args.world_size, is_dispatched, *generation)
+        repeats, steps_per_batch = _generation_batches(self._trainer)
+        usage = LoaderUsage(
+            args.world_size,
+            is_dispatched,
+            batches_together=repeats,
+            oversize=steps_per_batch,
+        )
         if not hasattr(loader, "base_dataloader"):
-            return shard_loader(loader, assignment, usage)
-        loader.base_dataloader = shard_loader(loader.base_dataloader, assignment, usage)
+            return shard_loader(loader, shard_assignment, usage)
+        loader.base_dataloader = shard_loader(
+            loader.base_dataloader, shard_assignment, usage
+        )
         return loader
 
     def _set_initial_training_values(
@@ -206,6 +229,7 @@ class _RunFlowCallback(DefaultFlowCallback):
     def _training_step(
         self, original: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
+        """Runs one micro-batch, and counts its samples and loss for the next step."""
         self._samples += _samples_of(inputs, self._trainer.args)
         loss = original(model, inputs, *args, **kwargs)
         # The trainer has divided the loss by the number of micro-batches.
@@ -216,15 +240,23 @@ class _RunFlowCallback(DefaultFlowCallback):
         return loss
 
     def _step(self, _inner: torch.optim.Optimizer, _closure: Any) -> None:
+        """Steps the run, when the trainer calls ``step()`` on the optimizer's proxy."""
         samples, self._samples = self._samples, 0
         self._member.step(samples, self._loss)
 
     def _log(self, original: Any, logs: Any, *args: Any, **kwargs: Any) -> Any:
-        """Rescales mean losses, which the trainer divided by the run's steps."""
-        now = self._trainer.state.global_step, self._own_steps
+        """Corrects the logged mean losses, and logs them.
+
+        The trainer divides its sum of losses by the run's steps since the last log, but
+        the sum is only over the steps that this member took.
+        """
+        now = _StepCounts(run=self._trainer.state.global_step, own=self._own_steps)
         for key in self._loss_windows.keys() & logs.keys():
-            counted, own = self._loss_windows[key]
-            logs[key] *= (now[0] - counted) / max(1, now[1] - own) or 1
+            last_log = self._loss_windows[key]
+            run_steps = now.run - last_log.run
+            own_steps = max(1, now.own - last_log.own)
+            if run_steps:
+                logs[key] *= run_steps / own_steps
             self._loss_windows[key] = now
         return original(logs, *args, **kwargs)
 
@@ -233,7 +265,7 @@ class _RunFlowCallback(DefaultFlowCallback):
         trainer = self._trainer
         member = self._member
         self._loss_windows = dict.fromkeys(
-            ("loss", "train_loss"), (state.global_step, 0)
+            ("loss", "train_loss"), _StepCounts(run=state.global_step, own=0)
         )
         scheduler = trainer.lr_scheduler
         # One that goes by a metric is stepped by the trainer, after an evaluation.
@@ -246,15 +278,15 @@ class _RunFlowCallback(DefaultFlowCallback):
             schedulers,
             self._max_grad_norm,
             args.world_size,
-            Offset(state.global_step, state.global_step * batch_size),
+            UncountedProgress(state.global_step, state.global_step * batch_size),
             state.max_steps,
         )
         if schedulers:
             trainer.lr_scheduler = _SchedulerProxy(scheduler)
         state.num_train_epochs = self._epochs
-        self._position = member.position
+        self._handled_steps = member.run_steps
         self._sync_trainer_state(state)
-        if member.position >= state.max_steps:
+        if member.run_steps >= state.max_steps:
             member.close()
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -265,6 +297,7 @@ class _RunFlowCallback(DefaultFlowCallback):
     def on_pre_optimizer_step(
         self, args: Any, state: Any, control: Any, **_: Any
     ) -> None:
+        """Restores the clipping setting, and notes the learning rates for the log."""
         args.max_grad_norm = self._max_grad_norm or args.max_grad_norm
         if isinstance(self._trainer.lr_scheduler, _SchedulerProxy):
             self._trainer.lr_scheduler.remember_rates()
@@ -278,14 +311,16 @@ class _RunFlowCallback(DefaultFlowCallback):
         self._own_steps += 1
 
     def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        """Runs the default flow for each step that the run has advanced by."""
         member = self._member
-        if member.position >= state.max_steps:
+        if member.run_steps >= state.max_steps:
             # The last round comes before the last evaluation and checkpoint.
             member.close()
         # A round may carry a slow member past a step at which it was to save.
-        for state.global_step in range(self._position + 1, member.position + 1):
+        for step in range(self._handled_steps + 1, member.run_steps + 1):
+            state.global_step = step
             self._default_flow.on_step_end(args, state, control, **given)
-        self._position = member.position
+        self._handled_steps = member.run_steps
         self._sync_trainer_state(state)
         control.should_training_stop |= member.is_closed
 
@@ -300,7 +335,7 @@ class _RunFlowCallback(DefaultFlowCallback):
 
     def _sync_trainer_state(self, state: Any) -> None:
         """Sets the trainer's step and epoch to the run's."""
-        state.global_step = self._member.position
+        state.global_step = self._member.run_steps
         state.epoch = state.global_step / self._steps_per_epoch
 
 

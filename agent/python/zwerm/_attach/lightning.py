@@ -1,4 +1,8 @@
-"""Attaches Lightning's ``Trainer``, through a callback."""
+"""Attaches Lightning's ``Trainer``, through a callback.
+
+Start at ``install``. Then ``on_train_start`` joins the run, ``_step`` takes each
+optimizer step, and ``on_train_batch_end`` moves the trainer to the run's step count.
+"""
 
 import importlib
 import inspect
@@ -10,9 +14,9 @@ import torch
 from zwerm._attach import arguments
 from zwerm._attach.lightning_progress import Progress
 from zwerm._attach.loaders import LoaderUsage, count_samples, shard_loader
-from zwerm._attach.member import Offset, TrainerMember
+from zwerm._attach.member import TrainerMember, UncountedProgress
 from zwerm._attach.multi_optimizer import SeveralOptimizers
-from zwerm._attach.optimizer_proxy import OptimizerProxy
+from zwerm._attach.optimizer_proxy import install_proxies
 
 
 def install(trainer: Any, member: TrainerMember, package: str) -> None:
@@ -30,9 +34,10 @@ def install(trainer: Any, member: TrainerMember, package: str) -> None:
         lightning.callbacks.BatchSizeFinder,
         lightning.callbacks.LearningRateFinder,
     )
-    place = sum(isinstance(each, finders) for each in callbacks)
-    kind = type("ZwermCallback", (_Hooks, lightning.Callback), {})
-    callbacks.insert(place, kind(member, lightning.LightningModule))
+    after_finders = sum(isinstance(each, finders) for each in callbacks)
+    # Lightning has two packages, so the base class is known only now.
+    callback_class = type("ZwermCallback", (_Hooks, lightning.Callback), {})
+    callbacks.insert(after_finders, callback_class(member, lightning.LightningModule))
 
 
 def _check_supported(strategy: Any, strategies: Any) -> None:
@@ -72,12 +77,9 @@ class _Hooks:
         """Wraps the optimizers, after they are made and before they are restored."""
         member = self.member
         member.check_unused()
-        member.inners.clear()
-        trainer.optimizers = [
-            OptimizerProxy(inner, member, self._step) for inner in trainer.optimizers
-        ]
+        trainer.optimizers = install_proxies(trainer.optimizers, member, self._step)
         self._multi_optimizer = (
-            SeveralOptimizers(member) if len(member.inners) > 1 else None
+            SeveralOptimizers(member) if len(member.trainer_optimizers) > 1 else None
         )
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
@@ -86,25 +88,23 @@ class _Hooks:
         self._progress = progress = Progress(trainer)
         if member.averages_gradients and self._clips_by_norm(trainer, module):
             # The mean is clipped, as under DDP, and not each member's gradients.
-            self._clip_value, trainer.gradient_clip_val = (
-                trainer.gradient_clip_val,
-                None,
-            )
+            self._clip_value = trainer.gradient_clip_val
+            trainer.gradient_clip_val = None
         member.join(
             module,
             progress.take_schedulers(),
             self._clip_value,
             trainer.world_size,
-            Offset(progress.resumed_steps),
+            UncountedProgress(progress.resumed_steps),
             progress.last_step(),
         )
         self._shard_data(trainer)
-        progress.set_global_step(member.position)
+        progress.set_global_step(member.run_steps)
         self._stop_if_finished(trainer)
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
         self._shard_data(trainer)
-        self._progress.set_epoch(self.member.position)
+        self._progress.set_epoch(self.member.run_steps)
         fetcher = trainer.fit_loop._data_fetcher
         if fetcher.done and not trainer.current_epoch:
             # The run's first epoch goes on, and Lightning rewinds only for later ones.
@@ -113,7 +113,7 @@ class _Hooks:
     def on_train_batch_start(
         self, trainer: Any, module: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._progress.set_epoch(self.member.position)
+        self._progress.set_epoch(self.member.run_steps)
         self._batch_size = count_samples(batch)
         self._samples += self._batch_size
         self._global_step = trainer.global_step
@@ -122,14 +122,14 @@ class _Hooks:
     def on_train_batch_end(
         self, trainer: Any, module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        """Reports the loss, and moves the trainer to the run's position."""
+        """Reports the loss, and moves the trainer to the run's step count."""
         member = self.member
         progress = self._progress
         if isinstance(outputs, Mapping) and outputs.get("loss") is not None:
             self._losses.append(outputs["loss"].detach().mean())
-        counted = trainer.global_step - self._global_step
-        progress.count_batch(counted)
-        if not counted:
+        added_steps = trainer.global_step - self._global_step
+        progress.count_batch(added_steps)
+        if not added_steps:
             return
         if not self._has_stepped:
             # The gradient scaler has skipped the step.
@@ -143,8 +143,8 @@ class _Hooks:
         self._samples = 0
         self._losses = []
         self._stop_if_finished(trainer)
-        progress.set_global_step(member.position)
-        progress.set_epoch(max(0, member.position - 1))
+        progress.set_global_step(member.run_steps)
+        progress.set_epoch(max(0, member.run_steps - 1))
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
         is_allowed = trainer.current_epoch + 1 >= (trainer.min_epochs or 0)
@@ -195,21 +195,22 @@ class _Hooks:
         loop's iterator.
         """
         loop = trainer.fit_loop
-        assignment = self.member.assignment
+        shard_assignment = self.member.shard_assignment
         combined = loop._combined_loader
-        if assignment is None or combined is self._loader:
+        if shard_assignment is None or combined is self._loader:
             return
         self._loader = combined
         usage = LoaderUsage(trainer.world_size)
         loop._data_fetcher.teardown()
         combined.flattened = [
-            shard_loader(loader, assignment, usage) for loader in combined.flattened
+            shard_loader(loader, shard_assignment, usage)
+            for loader in combined.flattened
         ]
         iter(loop._data_fetcher)
 
     def _stop_if_finished(self, trainer: Any) -> None:
         member = self.member
-        if member.is_closed or member.position >= self._progress.last_step():
+        if member.is_closed or member.run_steps >= self._progress.last_step():
             member.close()
             trainer.should_stop = True
             trainer.fit_loop.min_epochs = None

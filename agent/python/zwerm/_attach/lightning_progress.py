@@ -1,4 +1,4 @@
-"""Keeps a Lightning trainer's steps, epochs and schedulers at the run's position."""
+"""Keeps a Lightning trainer's steps, epochs and schedulers at the run's step count."""
 
 import math
 import sys
@@ -20,11 +20,11 @@ class PeriodicScheduler(LRScheduler):
     """
 
     def __init__(
-        self, scheduler: Any, step: Callable[[], None], period: int, position: int
+        self, scheduler: Any, step: Callable[[], None], period: int, run_steps: int
     ) -> None:
         self.optimizer = scheduler.optimizer
         self._schedulers = [scheduler]
-        self.last_epoch = position
+        self.last_epoch = run_steps
         self._step = step
         self._period = period
 
@@ -110,8 +110,8 @@ class Progress:
             limits.append(math.ceil(trainer.max_epochs * self._steps_per_epoch))
         return min(limits)
 
-    def set_global_step(self, position: int) -> None:
-        """Sets the trainer's ``global_step`` to match the run's ``position``."""
+    def set_global_step(self, run_steps: int) -> None:
+        """Sets the trainer's ``global_step`` to match ``run_steps``."""
         loop = self._trainer.fit_loop.epoch_loop
         steps = (
             loop.automatic_optimization.optim_progress.optimizer.step
@@ -119,14 +119,14 @@ class Progress:
             else loop.manual_optimization.optim_step_progress
         )
         steps.total.ready = steps.total.completed = int(
-            position * self._global_steps_per_step
+            run_steps * self._global_steps_per_step
         )
 
-    def set_epoch(self, position: int) -> None:
-        """Sets the trainer's epoch to that of the step after ``position``."""
+    def set_epoch(self, run_steps: int) -> None:
+        """Sets the trainer's epoch to that of the step after ``run_steps``."""
         trainer = self._trainer
         if self._steps_per_epoch:
-            epoch = position // self._steps_per_epoch
+            epoch = run_steps // self._steps_per_epoch
             if trainer.max_epochs > 0:
                 epoch = min(epoch, trainer.max_epochs - 1)
             trainer.fit_loop.epoch_progress.increment_by(epoch - trainer.current_epoch)

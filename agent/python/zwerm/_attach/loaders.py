@@ -1,4 +1,8 @@
-"""Wraps a data loader so that it yields only this member's shard of the data."""
+"""Wraps a data loader so that it yields only this member's shard of the data.
+
+Start at ``shard_loader``, which picks the part of the loader to wrap: its dataset, its
+sampler, or the loader itself.
+"""
 
 import copy
 import dataclasses
@@ -30,11 +34,16 @@ class LoaderUsage:
     """A batch holds this many times the samples that one step trains on."""
 
     def record_units(self, batch_size: int, is_of_all_ranks: bool) -> ItemUnits:
+        """Returns the units of a source that yields single records.
+
+        ``is_of_all_ranks`` means that it yields every rank's records, not just one's.
+        """
         ranks_served, copies = (self.ranks, 1) if is_of_all_ranks else (1, self.ranks)
         together = self.batches_together * batch_size * ranks_served
-        return ItemUnits(_Constant(copies / self.oversize), together or 1)
+        return ItemUnits(_SamplesPerRecord(copies / self.oversize), together or 1)
 
     def batch_units(self, count: Any, is_of_all_ranks: bool) -> ItemUnits:
+        """Like ``record_units``, for batches. ``count`` gives a batch's samples."""
         ranks_served, copies = (self.ranks, 1) if is_of_all_ranks else (1, self.ranks)
         return ItemUnits(
             lambda batch: count(batch) * copies / self.oversize,
@@ -43,7 +52,7 @@ class LoaderUsage:
 
 
 @dataclass(frozen=True)
-class _Constant:
+class _SamplesPerRecord:
     """A constant function. Unlike a lambda, it can be sent to a spawned worker."""
 
     samples: float

@@ -1,4 +1,8 @@
-"""Connects a trainer of any library to a run, through a ``zwerm.Optimizer``."""
+"""Connects a trainer of any library to a run, through a ``zwerm.Optimizer``.
+
+A library's hooks call ``TrainerMember.join`` when training begins, ``step`` for each
+optimizer step, and ``close`` at the end.
+"""
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -19,8 +23,8 @@ inspected, and after ``_STALLED_STEPS`` the training fails."""
 
 
 @dataclass
-class Offset:
-    """Steps and samples that the optimizer has not counted.
+class UncountedProgress:
+    """Steps and samples to add to the optimizer's counts, to get the trainer's.
 
     They come from a checkpoint older than the run, or were missed by a gossip joiner.
     """
@@ -41,19 +45,20 @@ class TrainerMember:
 
     def __init__(self, options: dict[str, Any], distinct_data: bool) -> None:
         self.options = options
-        self.inners: list[torch.optim.Optimizer] = []
-        """The trainer's optimizers."""
-        self.assignment = (
+        self.trainer_optimizers: list[torch.optim.Optimizer] = []
+        """The plain optimizers that the trainer made, which ``join`` wraps."""
+        self.shard_assignment = (
             ShardAssignment(torch.initial_seed()) if distinct_data else None
         )
+        """Which part of the data is this member's. ``None`` if it reads all of it."""
         self.is_closed = False
         self._optimizer: Optimizer | None = None
         self._callbacks: list[Callable[..., object]] = []
         self._checkpoint: dict[str, Any] | None = None
-        self._offset = Offset()
+        self._uncounted = UncountedProgress()
         self._schedulers: list[Any] = []
         self._seed = 0
-        self._ranks = 1
+        self._world_size = 1
         self._last_round = 0
         self._steps_at_last_round = 0
         self._last_step = 0.0
@@ -69,9 +74,9 @@ class TrainerMember:
         return self._optimizer
 
     @property
-    def position(self) -> int:
-        """The run's position in the trainer's schedule, in steps."""
-        return self._offset.steps + self.optimizer.steps if self.has_joined else 0
+    def run_steps(self) -> int:
+        """The run's step count, which becomes the trainer's. It is 0 until ``join``."""
+        return self._uncounted.steps + self.optimizer.steps if self.has_joined else 0
 
     @property
     def averages_gradients(self) -> bool:
@@ -102,8 +107,8 @@ class TrainerMember:
         model: torch.nn.Module,
         schedulers: list[Any],
         max_grad_norm: float | None,
-        ranks: int,
-        resumed: Offset,
+        world_size: int,
+        resumed: UncountedProgress,
         last_step: float,
     ) -> None:
         """Makes the optimizer, and so joins the run.
@@ -113,29 +118,31 @@ class TrainerMember:
         ``last_step``.
         """
         checkpoint, self._checkpoint = self._checkpoint, None
-        self._offset = resumed if checkpoint is None else Offset()
+        self._uncounted = resumed if checkpoint is None else UncountedProgress()
         self._last_step = last_step
         self._schedulers = schedulers
-        self._ranks = ranks
+        self._world_size = world_size
         extra_state = dict(self.options.get("extra_state") or {})
-        extra_state["zwerm.attach"] = self._offset
+        extra_state["zwerm.attach"] = self._uncounted
         trainer_options: dict[str, Any] = {
             "model": model,
             "scheduler": schedulers or None,
             "max_grad_norm": max_grad_norm,
-            "process_group": torch.distributed.group.WORLD if ranks > 1 else None,
+            "process_group": torch.distributed.group.WORLD if world_size > 1 else None,
             "extra_state": extra_state,
         }
-        optimizer = Optimizer(self.inners, **(self.options | trainer_options))
+        optimizer = Optimizer(
+            self.trainer_optimizers, **(self.options | trainer_options)
+        )
         self._optimizer = optimizer
         if checkpoint is not None:
             optimizer.load_state_dict(checkpoint)
         self._last_round = optimizer.round
         self._steps_at_last_round = optimizer.steps
-        self._seed = seeds.of_member(optimizer, ranks)
+        self._seed = seeds.of_member(optimizer, world_size)
         self.reseed()
-        if self.assignment:
-            self.assignment.begin(self._seed, self._total_samples())
+        if self.shard_assignment:
+            self.shard_assignment.begin(self._seed, self._total_samples())
         for callback in (self._after_round, *self._callbacks):
             optimizer.on_round(callback)
 
@@ -149,17 +156,18 @@ class TrainerMember:
         """Steps the optimizer. After an overflow, ``samples`` is 0."""
         if self.is_closed:
             return None
-        before = self.position
+        before = self.run_steps
         if not samples:
             self.optimizer.zero_grad()
         self._check_progress(samples)
-        if self.assignment:
-            self.assignment.advance(samples * self._ranks)
+        if self.shard_assignment:
+            self.shard_assignment.advance(samples * self._world_size)
         result = self.optimizer.step(closure, samples=samples, loss=loss)
-        self._stalled_steps = self._stalled_steps + 1 if self.position == before else 0
+        self._stalled_steps = self._stalled_steps + 1 if self.run_steps == before else 0
         return result
 
     def close(self, **options: Any) -> None:
+        """Leaves the run as ``Optimizer.close`` does. Later calls do nothing."""
         was_open = not self.is_closed
         self.is_closed = True
         if was_open and self.has_joined:
@@ -173,18 +181,21 @@ class TrainerMember:
             self.optimizer.__exit__(kind, error, error and error.__traceback__)
 
     def parameters(self) -> list[torch.Tensor]:
-        groups = (group for inner in self.inners for group in inner.param_groups)
+        groups = (
+            group for inner in self.trainer_optimizers for group in inner.param_groups
+        )
         return [parameter for group in groups for parameter in group["params"]]
 
     def _total_samples(self) -> float:
-        return self._offset.samples + self.optimizer.total_samples
+        return self._uncounted.samples + self.optimizer.total_samples
 
     def _after_round(self) -> None:
+        """Updates the member's shard of the data, or in gossip its step count."""
         optimizer = self.optimizer
         if optimizer.mode == "gossip":
             self._skip_missed_rounds()
-        elif self.assignment:
-            self.assignment.assign_slot(
+        elif self.shard_assignment:
+            self.shard_assignment.assign_slot(
                 optimizer.name, optimizer.members, self._total_samples()
             )
 
@@ -193,10 +204,10 @@ class TrainerMember:
         optimizer = self.optimizer
         period = optimizer.steps - self._steps_at_last_round
         estimate = period * (optimizer.round - self._last_round - 1)
-        missed = int(max(0, min(estimate, self._last_step - self.position)))
+        missed = int(max(0, min(estimate, self._last_step - self.run_steps)))
         self._last_round = optimizer.round
         self._steps_at_last_round = optimizer.steps
-        self._offset.steps += missed
+        self._uncounted.steps += missed
         for scheduler in self._schedulers:
             for _ in range(missed):
                 scheduler.step()

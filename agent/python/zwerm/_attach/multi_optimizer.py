@@ -42,7 +42,7 @@ class SeveralOptimizers:
         }
         for parameter in script_gradients:
             parameter.grad = self._gradients.pop(parameter, None)
-        with _without_stepping([] if self._defers else member.inners):
+        with _without_stepping([] if self._defers else member.trainer_optimizers):
             member.step(samples)
         for parameter, gradient in script_gradients.items():
             parameter.grad = gradient

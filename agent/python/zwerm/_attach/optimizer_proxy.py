@@ -1,4 +1,7 @@
-"""The optimizer object that an attached trainer holds in place of its own."""
+"""The optimizer object that an attached trainer holds in place of its own.
+
+``install_proxies`` makes one for each of the trainer's optimizers.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -24,14 +27,16 @@ class OptimizerProxy(torch.optim.Optimizer):
     _step_supports_amp_scaling = False
 
     def __init__(
-        self, inner: torch.optim.Optimizer, member: TrainerMember, step: Step
+        self,
+        inner: torch.optim.Optimizer,
+        member: TrainerMember,
+        step: Step,
+        is_first: bool,
     ) -> None:
-        arguments.check_optimizer(inner)
         self.inner = inner
         self._member = member
         self._step = step
-        self._is_first = not member.inners
-        member.inners.append(inner)
+        self._is_first = is_first
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         return self._step(self.inner, closure)
@@ -68,3 +73,19 @@ class OptimizerProxy(torch.optim.Optimizer):
 
     def __repr__(self) -> str:
         return repr(self.inner)
+
+
+def install_proxies(
+    optimizers: list[torch.optim.Optimizer], member: TrainerMember, step: Step
+) -> list[OptimizerProxy]:
+    """Hands ``optimizers`` to the member, and returns a proxy for each.
+
+    A proxy's ``step()`` calls ``step`` with its optimizer and the closure.
+    """
+    member.trainer_optimizers.clear()
+    proxies = []
+    for index, inner in enumerate(optimizers):
+        arguments.check_optimizer(inner)
+        member.trainer_optimizers.append(inner)
+        proxies.append(OptimizerProxy(inner, member, step, is_first=index == 0))
+    return proxies

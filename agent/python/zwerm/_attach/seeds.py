@@ -15,13 +15,13 @@ def mix(*parts: object) -> int:
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:4], "big")
 
 
-def of_member(optimizer: Optimizer, ranks: int) -> int:
+def of_member(optimizer: Optimizer, world_size: int) -> int:
     """Returns the member's seed: the same on its ranks, and new after a restart."""
     if optimizer.mode != "gossip":
         return mix(optimizer.name, optimizer.round)
     # Here a joiner does not know the run's round until it has had one.
     box = [secrets.randbits(32)]
-    if ranks > 1:
+    if world_size > 1:
         torch.distributed.broadcast_object_list(box)
     return box[0]
 

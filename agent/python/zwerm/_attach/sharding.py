@@ -3,6 +3,9 @@
 All members walk the same sequence, pass after pass. Each of the N members of the last
 round takes every Nth item, by its slot: its index among them. A member that has no slot
 yet, as before its first round, takes a sparse random sample instead.
+
+``ShardedSampler`` and ``ShardedStream`` wrap a source of data. Both choose their items
+in ``_Shard._own_groups``.
 """
 
 import random
@@ -16,11 +19,15 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from zwerm._attach.seeds import mix
 
-_SEED, _POSITION, _SLOT, _MEMBERS = range(4)
+_SEED, _SAMPLE_OFFSET, _SLOT, _MEMBERS = range(4)
 
 
 class ShardAssignment:
-    """This member's slot and the run's position, shared with DataLoader workers."""
+    """Which items are this member's, in memory shared with DataLoader workers.
+
+    That is its slot, the number of members, and the *offset*: how many samples of the
+    sequence the run has read.
+    """
 
     def __init__(self, common_seed: int) -> None:
         self.common_seed = common_seed
@@ -28,20 +35,20 @@ class ShardAssignment:
         self.fields.share_memory_()  # type: ignore[no-untyped-call]
 
     def begin(self, seed: int, total_samples: float) -> None:
-        """Sets the member's seed, and the position at which it starts to read."""
+        """Sets the member's seed, and the offset at which it starts to read."""
         self.fields[_SEED] = seed
-        self.fields[_POSITION] = int(total_samples)
+        self.fields[_SAMPLE_OFFSET] = int(total_samples)
 
     def assign_slot(self, name: str, members: list[str], total_samples: float) -> None:
-        """Sets the member's slot and the position, after a round of ``members``."""
-        self.fields[_POSITION] = int(total_samples)
+        """Sets the member's slot and the offset, after a round of ``members``."""
+        self.fields[_SAMPLE_OFFSET] = int(total_samples)
         if name in members:
             self.fields[_SLOT] = sorted(members).index(name)
         self.fields[_MEMBERS] = len(members) if name in members else 0
 
     def advance(self, samples: int) -> None:
-        """Advances the position, assuming that all members are equally fast."""
-        self.fields[_POSITION] += samples * max(1, int(self.fields[_MEMBERS]))
+        """Advances the offset, assuming that all members are equally fast."""
+        self.fields[_SAMPLE_OFFSET] += samples * max(1, int(self.fields[_MEMBERS]))
 
 
 @dataclass(frozen=True)
@@ -104,24 +111,30 @@ class _Shard:
             if not groups or (skip and not skipped):
                 return
             self._groups_in_pass = groups
-            passes, skip = divmod(skip - skipped, skipped) if skip > skipped else (0, 0)
-            number += 1 + int(passes)
+            number += 1
+            if skip > skipped:
+                # The whole pass was skipped. Further whole passes need not be read.
+                whole_passes, skip = divmod(skip - skipped, skipped)
+                number += int(whole_passes)
+            else:
+                skip = 0
 
     def _own_groups(self, parts: int, salt: int, rewinds: bool) -> Iterator[list[Any]]:
         """Yields this member's groups of items.
 
         The source is one of ``parts`` that the member reads side by side. With
-        ``rewinds``, a member that gets a slot goes back to the run's position.
+        ``rewinds``, a member that gets a slot goes back to the run's offset.
         """
         fields = self._assignment.fields.numpy()
         rng = random.Random(mix(int(fields[_SEED]), salt))
-        walk = self._walk(int(fields[_POSITION]) / parts)
+        walk = self._walk(int(fields[_SAMPLE_OFFSET]) / parts)
         had_slot = bool(fields[_MEMBERS])
+        # Not a `for` loop, since a rewind replaces the walk.
         while found := next(walk, None):
             number, group = found
-            _, position, slot, members = fields.tolist()
+            _, sample_offset, slot, members = fields.tolist()
             if members and rewinds and not had_slot:
-                walk = self._walk(position / parts)
+                walk = self._walk(sample_offset / parts)
                 had_slot = True
             elif members:
                 if number % members == slot:
@@ -161,6 +174,7 @@ class ShardedSampler(_Shard):
                 mix(self._assignment.common_seed, number)
             )
             items = iter(self._source)
+            # A lazy sampler shuffles at its first item, so take that under this seed.
             return chain(list(islice(items, 1)), items)
 
 
@@ -191,4 +205,5 @@ class ShardedStream(_Shard, IterableDataset[Any]):
 
 def _groups(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
     """Yields lists of ``size`` items, and drops an incomplete last one."""
-    return map(list, zip(*[iter(items)] * size, strict=False))
+    same_iterator = [iter(items)] * size
+    return map(list, zip(*same_iterator, strict=False))

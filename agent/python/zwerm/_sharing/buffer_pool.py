@@ -1,4 +1,8 @@
-"""A sharing member's shared memory: copies of its tensors, and the update to apply."""
+"""A sharing member's shared memory: copies of its tensors, and the update to apply.
+
+A round calls ``BufferPool.copy_in``, and then ``add_sums``. An edge's *flow* is what
+one neighbour adds to this member's tensors.
+"""
 
 import mmap
 import sys
@@ -30,7 +34,8 @@ class BufferPool(UserTensors):
         super().__init__(user_tensors, only)
         tensors = self._tensors
         size = sum(tensor.size for tensor in tensors)
-        sum_size = sum(t.size * (1 + (t.value.itemsize < 4)) for t in tensors)
+        # 16-bit tensors are summed in 32 bits.
+        sum_size = sum(2 * t.size if t.value.itemsize < 4 else t.size for t in tensors)
         self.arenas = [Arena(sum_size), *(Arena(size) for _ in range(_SLOTS))]
         self.specs = [
             {"name": t.name, "dtype": t.wire_type, "shape": t.shape} for t in tensors

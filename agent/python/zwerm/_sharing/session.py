@@ -3,6 +3,9 @@
 A round commits when the trainer has added the sum to its tensors, which only the
 trainer knows. So the trainer keeps the agent's latest record of the edges.
 After a crash, the next agent uses it to repair any edge that only one end has used.
+
+Within ``SharingSession.step``, the caller follows each ``next_instruction``, and
+reports it done with ``confirm_loaded`` or ``confirm_applied``.
 """
 
 import os
@@ -14,7 +17,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from zwerm._connection import ANSWER_LIMIT, Agent, AgentGone, Connection, Message
+from zwerm._connection import (
+    ANSWER_LIMIT_SECONDS,
+    Agent,
+    AgentGone,
+    Connection,
+    Message,
+)
 from zwerm._reattach import keep_attached
 from zwerm._sharing.buffer_pool import BufferPool
 from zwerm._sharing.instruction import Instruction
@@ -22,7 +31,7 @@ from zwerm._step_spec import StepSpec
 from zwerm.control import error_of
 from zwerm.errors import AgentUnavailable, Error
 
-_RETRY_PAUSE = 0.05
+_RETRY_SECONDS = 0.05
 _HINTS = {
     "not_finite": "its neighbours have gone on without it; restore the tensors",
     "mismatch": "give it the others' model and codec and a rank of its own, "
@@ -83,7 +92,7 @@ class SharingSession:
         until = spec.restart_deadline()
         with spec.silence_is_timeout():
             while (reply := self._try_for_reply(spec, until)) is None:
-                time.sleep(_RETRY_PAUSE)
+                time.sleep(_RETRY_SECONDS)
         self._next_action = {"type": "wait"}
         self._saved_state = reply.get("saved_state", self._saved_state)
         instruction = Instruction.from_reply(reply)
@@ -108,10 +117,10 @@ class SharingSession:
 
     def report(self, **fields: Any) -> Message:
         """Reports an optimizer step, for the console's curves."""
-        return self._ask({"type": "report", **fields}, ANSWER_LIMIT)
+        return self._ask({"type": "report", **fields}, ANSWER_LIMIT_SECONDS)
 
     def has_lost_agent(self) -> bool:
-        return self._attachment.has_hung_up()
+        return self._member_connection.has_hung_up()
 
     def try_to_reattach(self) -> None:
         """Reattaches between steps. A step that is under way reattaches by itself."""
@@ -123,7 +132,7 @@ class SharingSession:
 
     def close(self) -> None:
         self.closed = True
-        self._attachment.detach()
+        self._member_connection.detach()
         self._agent.close()
 
     def _try_for_reply(self, spec: StepSpec, until: float) -> Message | None:
@@ -166,7 +175,7 @@ class SharingSession:
         if self._next_action is not None:
             self._next_action = None
             ending = {"type": "end", "taken": self._last_applied}
-            self._attachment.post(self._step_request(ending))
+            self._member_connection.post(self._step_request(ending))
 
     def _record_round(self, number: int) -> None:
         self.round = number
@@ -191,23 +200,25 @@ class SharingSession:
             self._attach()
 
     def _attach(self) -> None:
-        attachment = Connection(self._agent.path)
+        """Registers with the agent, and gives it any state that an earlier one left."""
+        connection = Connection(self._agent.path)
         progress = {
             "saved_state": self._saved_state,
             "taken": self._last_applied,
             "round": self.round,
         }
         request = {**self._request, "resume": self._saved_state and progress}
-        reply = attachment.ask(
+        reply = connection.ask(
             request, fds=[arena.fd for arena in self.buffer_pool.arenas]
         )
-        attachment.detach_on_close()
+        connection.detach_on_close()
         self.buffer_pool.set_offsets(reply["offsets"], reply["sum_offsets"])
         self.name: str = reply["name"]
         self._id = reply["member"]
         self.rank = reply["vertex"]
         self._sent_via_earlier_agents = self._sent_via_earlier_agents + self._sent
         self._sent = Counter()
-        self._attachment = attachment
+        self._member_connection = connection
+        """The connection that keeps the member attached for as long as it is open."""
         if self.closed:
-            attachment.close()
+            connection.close()

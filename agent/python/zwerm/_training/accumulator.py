@@ -2,6 +2,8 @@
 
 The mean ends up in the staging buffers. During a round of several steps it may be kept
 on the parameters' device instead, so that it is copied from the GPU only once.
+
+``Accumulator.add`` takes each batch's gradients, and ``flush`` precedes the round.
 """
 
 from collections.abc import Callable
@@ -16,7 +18,7 @@ from zwerm._training import cpu_parallel
 from zwerm._training.dtypes import accumulation_dtype
 from zwerm._training.ranks import Ranks, is_sharded, local_shard, unsharded
 
-_MARGIN = 0.1
+_FREE_FRACTION = 0.1
 """The share of a GPU's memory that must stay free at the script's peak."""
 
 
@@ -73,7 +75,9 @@ class Accumulator:
         means = (mean if mean is None else unsharded(mean) for mean in self._on_device)
         pairs = zip_longest(staging if self._on_device else (), means)
         cpu_parallel.copy_all(
-            (a, b) for a, b in pairs if a is not None and b is not None
+            (staged, mean)
+            for staged, mean in pairs
+            if staged is not None and mean is not None
         )
 
     def reset(self) -> None:
@@ -93,7 +97,7 @@ class Accumulator:
         devices = _gpu.devices_of(self._parameters)
         if not devices:
             return False
-        (ranks_without_room,) = self._ranks.add_up(
+        (ranks_without_room,) = self._ranks.sum_over_ranks(
             [not all(map(self._has_room, devices))]
         )
         return not ranks_without_room
@@ -114,7 +118,7 @@ class Accumulator:
                 shard.numel() * accumulation_dtype(shard).itemsize for shard in shards
             )
         usable = free + torch.cuda.memory_reserved(device)
-        return bool(usable - peak - extra >= _MARGIN * total)
+        return bool(usable - peak - extra >= _FREE_FRACTION * total)
 
     def _allocate(self, parameter: Tensor) -> Tensor | None:
         """Allocates a parameter's mean. Of a replicated one, only the leader does."""
@@ -134,14 +138,17 @@ def _gradient_shard(parameter: Any) -> Tensor | None:
 def _blend(mean: Tensor, gradient: Tensor | None, is_first: bool, share: float) -> None:
     """Moves ``mean`` towards ``gradient`` by the fraction ``share``.
 
-    A mean in host memory is updated on the gradient's GPU, a slice at a time.
+    A mean in host memory is updated on the gradient's GPU, a chunk at a time.
     """
     if gradient is None:
-        mean.zero_() if is_first else mean.mul_(1 - share)
+        if is_first:
+            mean.zero_()
+        else:
+            mean.mul_(1 - share)
     elif is_first:
         _gpu.start_copy(mean, gradient.to_dense())
     else:
-        for kept, new in _gpu.slices(mean, gradient.to_dense()):
+        for kept, new in _gpu.chunks(mean, gradient.to_dense()):
             mean_on_device = kept.to(new.device, non_blocking=new.is_cuda)
             mean_on_device.lerp_(new.to(mean_on_device.dtype), share)
             if mean_on_device is not kept:

@@ -1,6 +1,9 @@
 """Drives a member's steps and rounds in the modes that all-reduce.
 
 Those are ``gradients``, ``local`` and ``diloco``. All ranks call every method.
+
+Start at ``AllReduceLoop.step``. A round goes through ``_run_round``, ``_exchange`` and
+``_apply``. A member that is behind the run goes through ``_catch_up``.
 """
 
 import math
@@ -33,12 +36,14 @@ class AllReduceLoop(Participant):
         self,
         components: Components,
         replica: Replica,
-        attach: Callable[[Lineage], Leader],
+        make_leader: Callable[[Lineage], Leader],
         policy: Policy,
         checkpointing: Checkpointing,
         run: str,
     ) -> None:
-        super().__init__(components.ranks, replica, attach, policy, checkpointing, run)
+        super().__init__(
+            components.ranks, replica, make_leader, policy, checkpointing, run
+        )
         self.callbacks: list[Callable[[int], object]] = []
         self._components = components
         self._policy = policy
@@ -106,7 +111,8 @@ class AllReduceLoop(Participant):
         self._is_fresh = False
         self._round_from_peer = 0
         start: Any = self.leader.start_snapshot if self.ranks.is_leader else None
-        self.on_leader(lambda leader: setattr(leader, "start_snapshot", None))
+        if self.ranks.is_leader:
+            self.leader.start_snapshot = None
         if not is_fresh:
             return True
         self.replica.mode.rebase()
@@ -133,7 +139,10 @@ class AllReduceLoop(Participant):
         loss: float | None,
         consume_gradients: GradientConsumer | None,
     ) -> None:
-        """Runs one step. ``consume_gradients`` is ``None`` if they are unusable."""
+        """Uses one batch's gradients, and has a round or catches up if that is due.
+
+        ``consume_gradients`` is ``None`` if the gradients are unusable.
+        """
         self.has_stepped = True
         usable = consume_gradients is not None
         plan = self.from_leader(lambda leader: leader.plan_step(samples, loss, usable))
@@ -215,6 +224,7 @@ class AllReduceLoop(Participant):
             self._was_not_finite = True
             fields = self.replica.stage()
         fields.update(not_finite=self._was_not_finite, left_out=is_left_out)
+        # Only the leader has an exchange, which its first poll makes.
         exchanges: list[Exchange] = []
 
         def poll(leader: Leader) -> tuple[Round | Ending | None, bool, bool]:
@@ -292,8 +302,9 @@ class AllReduceLoop(Participant):
         return outcome
 
     def _warn_if_started_anew(self, leader: Leader) -> None:
-        if leader.former_run[0] and self.fixed_fields["resumes"] != "never":
-            history.warn_started_anew(self.run, *leader.former_run)
+        last_round, has_ended = leader.former_run
+        if last_round and self.fixed_fields["resumes"] != "never":
+            history.warn_started_anew(self.run, last_round, has_ended)
 
     def _is_outlier(self, outcome: RoundOutcome) -> bool:
         names = outcome.outliers

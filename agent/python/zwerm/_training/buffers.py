@@ -4,6 +4,9 @@ What a round exchanges is fixed before any buffer has changed. So small buffers 
 exchanged, and large ones, such as masks, are assumed to be constant and are checked.
 
 All ranks call every method. The leader's buffers count as the member's.
+
+A round calls ``stage`` and then ``apply``: on ``MixedBuffers`` in gossip, and on
+``AveragedBuffers`` in the other modes.
 """
 
 from abc import ABC, abstractmethod
@@ -100,7 +103,7 @@ class ModelBuffers(ABC):
         return copies
 
     def _write(self, names: Collection[str], values: list[Tensor]) -> None:
-        self._ranks.write(list(self._current(names).values()), values)
+        self._ranks.copy_from_leader(list(self._current(names).values()), values)
 
     def _clamp_variance(self, name: str, value: Tensor) -> Tensor:
         """Keeps a variance from going negative through a codec's rounding."""

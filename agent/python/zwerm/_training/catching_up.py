@@ -1,6 +1,9 @@
 """Brings a member that is new, behind or drifted to the run's newest state.
 
 All ranks call every method.
+
+Start at ``CatchingUp.load``. A member has *drifted* if it is at the run's round with
+other parameters than the rest.
 """
 
 import time
@@ -17,7 +20,7 @@ from zwerm._interrupts import interrupts_deferred
 from zwerm._training import history
 from zwerm._training.checkpoints import CheckpointKind
 from zwerm._training.leader import Leader
-from zwerm._training.outage import NO_PROGRESS_LIMIT
+from zwerm._training.outage import NO_PROGRESS_SECONDS
 from zwerm._training.participant import Participant
 from zwerm._training.rounds import Round
 from zwerm._training.state_fetch import FetchedState, StateFetch
@@ -27,7 +30,7 @@ _MAX_DRIFTS = 3
 _WITHIN_ROUNDS = 20
 """A member that drifts this often rounds differently from the others. Its gradients are
 still good, so from then on it keeps them, and reloads only its parameters."""
-_RETRY_PAUSE = 0.05
+_RETRY_SECONDS = 0.05
 
 
 class Loaded(Enum):
@@ -58,13 +61,13 @@ class CatchingUp:
         now = time.monotonic()
         timeout = member.timeout
         since = self.refused_since = self.refused_since or now
-        if now - since > (NO_PROGRESS_LIMIT if timeout is None else timeout):
+        if now - since > (NO_PROGRESS_SECONDS if timeout is None else timeout):
             self.refused_since = None
             raise Timeout(
                 f"{member.name} must catch up, and reaches no member that is ahead",
                 "`zwerm why` says which links are cut",
             )
-        time.sleep(_RETRY_PAUSE)
+        time.sleep(_RETRY_SECONDS)
 
     def load(
         self, is_start: bool, replays: bool = True, may_repair: bool = False
@@ -130,7 +133,9 @@ class CatchingUp:
         with interrupts_deferred():
             member.replica.restore(state)
             for committed in rounds:
-                means: list[Tensor] = fetched.rounds.pop(0)[1] if fetched else []
+                means: list[Tensor] = []
+                if fetched:
+                    _, means = fetched.rounds.pop(0)
                 member.replica.apply(committed, means)
             self._inner.zero_grad()
             member.on_leader(

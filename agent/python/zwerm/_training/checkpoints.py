@@ -2,6 +2,8 @@
 
 Training stops only to copy the state into a memory file. The agent writes that to disk,
 and other agents fetch it from there.
+
+The loop asks ``Checkpoints.is_due`` at each step, and then calls ``write``.
 """
 
 import os
@@ -51,6 +53,7 @@ class Checkpoints:
         self._last_round = self._session.lineage.round
 
     def is_due(self, run_status: RunStatus) -> bool:
+        """Returns whether to write a checkpoint now. It may start to allocate one."""
         number = self._session.lineage.round
         every = self.every
         if run_status.checkpoint_wanted and number:

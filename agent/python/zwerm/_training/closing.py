@@ -3,6 +3,8 @@
 The member shares its remaining work, and then takes part at weight 0 until a whole
 group has nothing left to add. That ends the run, and the agents store the final model.
 All ranks make every call.
+
+Start at ``Closing.run``.
 """
 
 import time
@@ -15,12 +17,12 @@ from zwerm._training.allreduce_loop import AllReduceLoop
 from zwerm._training.checkpoints import CheckpointKind
 from zwerm._training.exchange import is_stranded
 from zwerm._training.leader import Leader
-from zwerm._training.outage import NO_PROGRESS_LIMIT
+from zwerm._training.outage import NO_PROGRESS_SECONDS
 from zwerm._training.run_status import RunStatus
 from zwerm.errors import Error, Timeout
 
-_POLL_INTERVAL = 0.05
-_STRANDED_LIMIT = 15.0
+_POLL_SECONDS = 0.05
+_STRANDED_SECONDS = 15.0
 """After this long, the last round goes ahead without members that never came."""
 
 
@@ -54,7 +56,10 @@ class Closing:
         self._has_checkpointed = False
 
     def run(self) -> None:
-        """Runs to the end. Errors become warnings, since the member has a model."""
+        """Takes part in the last rounds, and waits for the final checkpoint.
+
+        Errors become warnings, since the member has a model either way.
+        """
         loop = self._loop
         try:
             choice = loop.from_leader(self._choose_next)
@@ -98,10 +103,10 @@ class Closing:
     def _should_stop_waiting(self, step: Message, run_status: RunStatus) -> bool:
         """Returns whether to give up on the round that is waiting for a group."""
         if not self._is_stranded and is_stranded(step):
-            self._is_stranded = step["wait"]["seconds"] > _STRANDED_LIMIT
+            self._is_stranded = step["wait"]["seconds"] > _STRANDED_SECONDS
             if self._is_stranded:
                 return True
-        is_late = step["wait"]["seconds"] > _STRANDED_LIMIT
+        is_late = step["wait"]["seconds"] > _STRANDED_SECONDS
         if is_late and step["wait"]["kind"] == "quorum" and not self._waits:
             raise Timeout(f"it was waiting for {step['wait']['text']}")
         is_over = run_status.has_ended or (run_status.working and not self._waits)
@@ -113,7 +118,7 @@ class Closing:
         The machines may be switched off as soon as their scripts end.
         """
         loop = self._loop
-        until = time.monotonic() + (loop.timeout or NO_PROGRESS_LIMIT)
+        until = time.monotonic() + (loop.timeout or NO_PROGRESS_SECONDS)
         poll = partial(self._poll_final_checkpoint, until=until)
         try:
             while (must_write := loop.from_leader(poll)) is not None:
@@ -137,5 +142,5 @@ class Closing:
                 return True
         if time.monotonic() > until:
             raise Timeout("the agents go on writing it", "see `zwerm train list --all`")
-        time.sleep(_POLL_INTERVAL)
+        time.sleep(_POLL_SECONDS)
         return False

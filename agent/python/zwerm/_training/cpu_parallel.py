@@ -3,6 +3,8 @@
 torchrun sets ``OMP_NUM_THREADS=1``, and torch then uses one core. Changing that would
 affect the script, so the chunks run on our own threads, one for each core that torch
 leaves idle. A chunk also stays in the cache from one operation to the next.
+
+Start at ``map_chunks``.
 """
 
 import os
@@ -18,7 +20,7 @@ from zwerm import _gpu
 
 T = TypeVar("T")
 
-CHUNK = 1 << 18
+CHUNK_ELEMENTS = 1 << 18
 """The elements in a chunk, for each of torch's threads."""
 _MAX_THREADS = 32
 
@@ -30,7 +32,7 @@ def map_chunks(
 
     Returns a list of results for each group, in order. None of the lists is empty.
     """
-    size = CHUNK * torch.get_num_threads()
+    size = CHUNK_ELEMENTS * torch.get_num_threads()
     flats = [[tensor.detach().view(-1) for tensor in group] for group in groups]
     starts = [range(0, max(1, len(flat[0])), size) for flat in flats]
     results: list[list[Any]] = [[None] * len(offsets) for offsets in starts]
@@ -68,7 +70,7 @@ def copy_all(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
     host_pairs = []
     devices = set()
     for pair in pairs:
-        if all(map(is_contiguous_on_cpu, pair)) and pair[1].numel() > CHUNK:
+        if all(map(is_contiguous_on_cpu, pair)) and pair[1].numel() > CHUNK_ELEMENTS:
             host_pairs.append(pair)
         else:
             _gpu.start_copy(*pair)

@@ -23,7 +23,7 @@ def digest(tensors: Iterable[Tensor]) -> int:
         integer_dtype = _AS_INTEGERS.get(tensor.element_size(), torch.int32)
         bits = tensor.detach().contiguous().reshape(-1).view(integer_dtype)
         even = len(bits) // _COLUMNS * _COLUMNS
-        if bits.is_cpu and even > cpu_parallel.CHUNK:
+        if bits.is_cpu and even > cpu_parallel.CHUNK_ELEMENTS:
             large[index] = [bits[:even]]
             even_sums = bits.new_zeros(_COLUMNS)
         else:

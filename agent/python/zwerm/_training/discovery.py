@@ -1,4 +1,7 @@
-"""Finds the model and the schedulers, if the script did not pass them, through gc."""
+"""Finds the model and the schedulers, if the script did not pass them.
+
+``find_model`` and ``find_schedulers`` search the garbage collector's list of objects.
+"""
 
 import gc
 from collections.abc import Iterable
@@ -73,7 +76,9 @@ def _instances(base: type[T]) -> list[T]:
     objects: list[Any] = []
     fill = map(objects.extend, starmap(gc.get_objects, [()]))
     matches = compress(objects, map(classes.__contains__, map(type, objects)))
-    found: list[Any] = list(chain(fill, matches, starmap(objects.clear, [()])))[1:-1]
+    clear = starmap(objects.clear, [()])
+    # `fill` and `clear` are lazy calls. Each yields one None, which is dropped.
+    found: list[Any] = list(chain(fill, matches, clear))[1:-1]
     if is_frozen:
         gc.freeze()
     return found
@@ -111,11 +116,18 @@ def _contents(module: Module) -> set[int]:
 
 def _signature(module: Module) -> str:
     """Describes a module by class and shapes, which are the same on every member."""
-    shapes = sorted((name, tuple(p.shape)) for name, p in tensors_of(module)[0].items())
+    shapes = sorted(
+        (name, tuple(p.shape)) for name, p in tensors_of(module).parameters.items()
+    )
     return f"{type(module).__name__} {shapes}"
 
 
 def _is_ambiguous(roots: list[Module]) -> bool:
     """Returns whether two roots look the same, or share a tensor."""
     described = [(_signature(root), _contents(root)) for root in roots]
-    return any(a[0] == b[0] or a[1] & b[1] for a, b in combinations(described, 2))
+    return any(
+        signature == other_signature or tensors & other_tensors
+        for (signature, tensors), (other_signature, other_tensors) in combinations(
+            described, 2
+        )
+    )

@@ -1,4 +1,8 @@
-"""Drives one round's all-reduce to its end, through retries and agent restarts."""
+"""Drives one round's all-reduce to its end, through retries and agent restarts.
+
+Start at ``Exchange.poll``. A *step* here is the agent's: this member's part in one try
+at the round.
+"""
 
 import time
 import warnings
@@ -8,16 +12,16 @@ from enum import Enum, auto
 
 from zwerm._connection import Message
 from zwerm._training.layout import hint_for_mismatch
-from zwerm._training.outage import NO_PROGRESS_LIMIT, Outage
+from zwerm._training.outage import NO_PROGRESS_SECONDS, Outage
 from zwerm._training.rounds import Round, RoundMetadata
 from zwerm._training.run_status import RunStatus
 from zwerm._training.session import TrainingSession
 from zwerm.control import error_of
 from zwerm.errors import AgentUnavailable, Timeout
 
-_POLL_INTERVAL = 0.05
-_GRACE = 1.0
-_WARN_AFTER = 30.0
+_POLL_SECONDS = 0.05
+_GRACE_SECONDS = 1.0
+_WARN_AFTER_SECONDS = 30.0
 
 StopCondition = Callable[[Message, RunStatus], bool]
 """Decides from the step's status and the run's whether to stop waiting."""
@@ -117,7 +121,7 @@ class Exchange:
             session.begin(self._weight, self._gather, self._time_left())
         elif not session.step["loaded"]:
             session.trigger(self._weight, self._gather, self._time_left())
-        step = session.wait(_POLL_INTERVAL)
+        step = session.wait(_POLL_SECONDS)
         if not (outcome := step["outcome"]):
             self.run_status = run_status = session.run_status()
             # A partition heals, a joiner has a time limit of its own, and a closing
@@ -154,7 +158,7 @@ class Exchange:
         """Warns once about a wait that may never end."""
         wait = step["wait"]
         is_long = is_stranded(step) or wait["kind"] == "quorum" or self._stop
-        if is_long and wait["seconds"] > _WARN_AFTER and not self._has_warned:
+        if is_long and wait["seconds"] > _WARN_AFTER_SECONDS and not self._has_warned:
             self._has_warned = True
             text = (
                 f"{step['member']} is waiting in run {step['run']!r} for {wait['text']}"
@@ -168,7 +172,7 @@ class Exchange:
         overdue = -1.0 if timeout is None else time.monotonic() - self._began - timeout
         if self._outage.error and (
             overdue >= 0
-            or (timeout is None and self._outage.seconds() > NO_PROGRESS_LIMIT)
+            or (timeout is None and self._outage.seconds() > NO_PROGRESS_SECONDS)
         ):
             self.give_up()
             raise self._outage.error
@@ -181,7 +185,7 @@ class Exchange:
             in_time = False
         if in_time:
             session.abandon()
-        elif overdue < _GRACE:
+        elif overdue < _GRACE_SECONDS:
             return
         self.give_up()
         name = session.member.name

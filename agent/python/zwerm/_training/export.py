@@ -1,6 +1,8 @@
 """Describes a checkpoint's model, so that an agent can export it without Python.
 
 ``zwerm train save`` writes safetensors and config files from this description.
+
+Start at ``describe``.
 """
 
 import copy
@@ -30,7 +32,7 @@ _SAFETENSORS_NAMES = {
     **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
     **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
 }
-_LARGE_BASE = 1 << 30
+_LARGE_BASE_BYTES = 1 << 30
 _BASE_TO_TRAINED = 8
 """Frozen weights above both limits would multiply the cost of every checkpoint."""
 _NARROW = {"float16": "f16", "bfloat16": "bf16"}
@@ -45,7 +47,7 @@ def _is_instance(root: Any, library: str, kind: str) -> bool:
 def has_frozen_base(model: Model) -> bool:
     """Returns whether the frozen weights are a base model, as under LoRA."""
     trained = sum(p.numel() * p.itemsize for p in model.parameters)
-    is_large = model.frozen_bytes() > max(_LARGE_BASE, _BASE_TO_TRAINED * trained)
+    is_large = model.frozen_bytes() > max(_LARGE_BASE_BYTES, _BASE_TO_TRAINED * trained)
     return is_large or _is_instance(model.root, "peft", "PeftModel")
 
 

@@ -1,4 +1,7 @@
-"""Drives a member's steps and rounds in gossip mode. All ranks call every method."""
+"""Drives a member's steps and rounds in gossip mode. All ranks call every method.
+
+Start at ``GossipLoop.step``. A round goes through ``sync`` and ``_mix``.
+"""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -16,7 +19,7 @@ from zwerm._training.layout import layout
 from zwerm._training.modes.base import GradientConsumer
 from zwerm._training.modes.gossip import Gossip
 from zwerm._training.options import Cadence
-from zwerm._training.outage import NO_PROGRESS_LIMIT, Outage
+from zwerm._training.outage import NO_PROGRESS_SECONDS, Outage
 from zwerm._training.replica import Replica
 from zwerm._training.reporter import Reporter
 from zwerm._training.round_timer import RoundTimer
@@ -25,7 +28,10 @@ from zwerm.errors import AgentUnavailable, Cancelled
 
 
 class GossipLoop:
-    """What ``AllReduceLoop`` is to the other modes, with the same public methods."""
+    """Steps alone, and mixes the parameters with the neighbours' in each round.
+
+    Making one joins the run. ``Optimizer`` calls the same methods on ``AllReduceLoop``.
+    """
 
     def __init__(
         self,
@@ -45,7 +51,7 @@ class GossipLoop:
         self._timeout = timeout
         self._members: int = request["min_members"] or 1
 
-        def attach() -> str:
+        def open_session() -> str:
             model = components.model
             buffer_pool = BufferPool(
                 layout(model, model.names, buffers.exchanged(), widens=False)
@@ -56,7 +62,7 @@ class GossipLoop:
             )
             return self._session.name
 
-        self.name = self._ranks.from_leader(attach)
+        self.name = self._ranks.from_leader(open_session)
 
     def check_start(self) -> bool:
         """Returns true: a joiner adopts a neighbour's weights in its first round."""
@@ -162,7 +168,9 @@ class GossipLoop:
             instruction = self._session.next_instruction(spec)
         except AgentUnavailable as error:
             outage.record(error)
-            is_too_long = spec.deadline is None and outage.seconds() > NO_PROGRESS_LIMIT
+            is_too_long = (
+                spec.deadline is None and outage.seconds() > NO_PROGRESS_SECONDS
+            )
             if spec.is_overdue() or is_too_long:
                 raise
             return Instruction("wait")

@@ -1,4 +1,7 @@
-"""Labels the tensors of a round, so that agents refuse members with another model."""
+"""Labels the tensors of a round, so that agents refuse members with another model.
+
+Start at ``layout``, which also gives the shapes of the staging buffers.
+"""
 
 import re
 

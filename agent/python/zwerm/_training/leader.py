@@ -1,4 +1,7 @@
-"""The leader rank decides at each step whether a round or a catch-up is due."""
+"""The leader rank decides at each step whether a round or a catch-up is due.
+
+Start at ``Leader.plan_step``, whose ``StepPlan`` all ranks then carry out.
+"""
 
 import os
 import warnings
@@ -6,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from zwerm._member import RESTART_LIMIT
+from zwerm._member import RESTART_LIMIT_SECONDS
 from zwerm._training import snapshot
 from zwerm._training.checkpoints import Checkpoints
 from zwerm._training.exchange import Ending, conclude
@@ -65,7 +68,7 @@ class Leader:
             try:
                 return self.session.run_status(fresh, ends_run)
             except AgentUnavailable as error:
-                if outage.seconds() > RESTART_LIMIT:
+                if outage.seconds() > RESTART_LIMIT_SECONDS:
                     raise
                 outage.record(error)
 

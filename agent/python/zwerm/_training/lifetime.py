@@ -1,4 +1,8 @@
-"""Tracks whether an optimizer is open, and closes it on request or at exit."""
+"""Tracks whether an optimizer is open, and closes it on request or at exit.
+
+``Lifetime.close`` is the usual way out, and ``finish_unclosed`` covers a script that
+never calls it. Making a ``Lifetime`` registers the exit handler for that.
+"""
 
 import atexit
 import os
@@ -18,7 +22,7 @@ from zwerm._training.gossip_loop import GossipLoop
 from zwerm._training.model import Model
 from zwerm.errors import Error, InvalidArgument
 
-_THREAD_GRACE = 1.0
+_THREAD_GRACE_SECONDS = 1.0
 """How long a member whose thread has ended has to be taken over by another."""
 
 _lifetimes: "WeakSet[Lifetime]" = WeakSet()
@@ -55,6 +59,7 @@ class Lifetime:
         return not self._closed and os.getpid() == self._pid
 
     def check_open(self) -> None:
+        """Raises if the optimizer is closed, or was inherited by a fork."""
         if self._closed:
             raise Error("this optimizer is closed")
         if not self.is_open:
@@ -141,7 +146,7 @@ class Lifetime:
             threads = [
                 other.thread for other in _open_lifetimes() if other.run == self.run
             ]
-            is_late = time.monotonic() - began > _THREAD_GRACE
+            is_late = time.monotonic() - began > _THREAD_GRACE_SECONDS
             has_ended = is_late and not all(thread.is_alive() for thread in threads)
             return has_ended or self.thread in threads
 

@@ -46,7 +46,7 @@ def load_optimizer(components: Components, saved: dict[str, Any]) -> None:
             target = old
         else:
             target = torch.empty_like(owner, dtype=value.dtype)
-        ranks.write([target], [value])
+        ranks.copy_from_leader([target], [value])
         return target
 
     def copy_all(tree: Any, owner: Tensor | None = None, old: Any = None) -> Any:
@@ -80,6 +80,7 @@ def load_optimizer(components: Components, saved: dict[str, Any]) -> None:
 
 
 def load_extra_state(components: Components, saved: Mapping[str, Any]) -> None:
+    """Loads each object of the user's ``extra_state`` from its entry in ``saved``."""
     for key, holder in sorted(components.extra_state.items()):
         holder.load_state_dict(
             _copy_like(holder.state_dict(), saved[key], components.ranks)
@@ -93,7 +94,7 @@ def _copy_like(own: Any, saved: Any, ranks: Ranks) -> Any:
             target = torch.empty_like(own, dtype=saved.dtype)
         else:
             target = torch.empty(saved.shape, dtype=saved.dtype, device="cpu")
-        ranks.write([target], [saved])
+        ranks.copy_from_leader([target], [saved])
         return target
     if isinstance(saved, dict) and isinstance(own, Mapping):
         copy = saved.copy()

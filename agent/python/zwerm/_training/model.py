@@ -1,4 +1,7 @@
-"""Gives a model's tensors names that are the same on all members."""
+"""Gives a model's tensors names that are the same on all members.
+
+Start at ``Model``, whose ``names`` and ``parameters`` are what a round exchanges.
+"""
 
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -40,9 +43,14 @@ def unwrap(module: Module) -> Module:
     )
 
 
-def tensors_of(
-    module: Module, prefix: str = ""
-) -> tuple[dict[str, Tensor], dict[str, BufferSlot]]:
+class ModuleTensors(NamedTuple):
+    """A module's parameters and persistent buffers, by name."""
+
+    parameters: dict[str, Tensor]
+    buffers: dict[str, BufferSlot]
+
+
+def tensors_of(module: Module, prefix: str = "") -> ModuleTensors:
     """Returns parameters and persistent buffers, named as without wrappers."""
     module = unwrap(module)
     parameters: dict[str, Tensor] = {
@@ -60,7 +68,7 @@ def tensors_of(
             more_parameters, more_buffers = tensors_of(child, f"{prefix}{key}.")
             parameters |= more_parameters
             buffers |= more_buffers
-    return parameters, buffers
+    return ModuleTensors(parameters, buffers)
 
 
 def trainable(optimizer: torch.optim.Optimizer) -> list[Tensor]:
@@ -197,7 +205,7 @@ class Model:
         is_frozen = not any(parameter.requires_grad for parameter in self.parameters)
         if is_frozen or any(
             p.grad is not None and id(p) not in self._name_of
-            for p in self._collect_tensors()[0].values()
+            for p in self._collect_tensors().parameters.values()
         ):
             raise _wrapped_too_late("the optimizer's parameters get no gradients")
 
@@ -206,7 +214,7 @@ class Model:
 
         Scripts and trainers keep setting up a model until its first step.
         """
-        for name, parameter in self._collect_tensors()[0].items():
+        for name, parameter in self._collect_tensors().parameters.items():
             is_new = name not in self._named and id(parameter) not in self._name_of
             if is_new and parameter.requires_grad:
                 raise _wrapped_too_late(f"the optimizer lacks the parameter {name}")
@@ -218,14 +226,14 @@ class Model:
                 "model's optimizers as a list",
             )
 
-    def _collect_tensors(self) -> tuple[dict[str, Tensor], dict[str, BufferSlot]]:
+    def _collect_tensors(self) -> ModuleTensors:
         found = [tensors_of(root, prefix) for prefix, root in self._roots.items()]
         parameters = {name: p for own, _ in found for name, p in own.items()}
         buffers = {name: slot for _, own in found for name, slot in own.items()}
-        return parameters, dict(sorted(buffers.items()))
+        return ModuleTensors(parameters, dict(sorted(buffers.items())))
 
     def _name_loose_parameters(self) -> None:
-        """Names parameters outside any module by ``param_names``, or by position."""
+        """Names parameters outside any module by ``param_names``, or by number."""
         count = 0
         for group in self._optimizer.param_groups:
             given = group.get("param_names") or [""] * len(group["params"])

@@ -1,4 +1,8 @@
-"""Validates and normalizes the arguments of ``zwerm.Optimizer``."""
+"""Validates and normalizes the arguments of ``zwerm.Optimizer``.
+
+Most functions are named after an argument. They return the value to use for it, or
+raise ``InvalidArgument``.
+"""
 
 import inspect
 import math
@@ -15,7 +19,7 @@ from zwerm.errors import InvalidArgument
 
 MODES = ("gradients", "local", "diloco", "gossip")
 _LOCAL_STEPS = 50
-_CHECKPOINT_EVERY = 30 * 60.0
+_CHECKPOINT_SECONDS = 30 * 60.0
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,7 @@ class Checkpointing:
 def checkpointing(every: Any) -> Checkpointing:
     """Interprets ``checkpoint_every``."""
     if every is None:
-        return Checkpointing("unfinished", seconds=_CHECKPOINT_EVERY)
+        return Checkpointing("unfinished", seconds=_CHECKPOINT_SECONDS)
     if every is False:
         return Checkpointing("never")
     if isinstance(every, (str, timedelta)):

@@ -5,11 +5,11 @@ import warnings
 
 from zwerm.errors import AgentUnavailable
 
-NO_PROGRESS_LIMIT = 600.0
+NO_PROGRESS_SECONDS = 600.0
 """If the user gave no timeout, this many seconds without progress are an error."""
 
-_RETRY_PAUSE = 0.05
-_WARN_AFTER = 5.0
+_RETRY_SECONDS = 0.05
+_WARN_AFTER_SECONDS = 5.0
 
 
 class Outage:
@@ -25,12 +25,12 @@ class Outage:
         if self.error is None:
             self._since = time.monotonic()
         self.error = error
-        if self.seconds() > _WARN_AFTER and not self._has_warned:
+        if self.seconds() > _WARN_AFTER_SECONDS and not self._has_warned:
             self._has_warned = True
             warnings.warn(
                 f"waiting for an agent: {error}", RuntimeWarning, stacklevel=2
             )
-        time.sleep(_RETRY_PAUSE)
+        time.sleep(_RETRY_SECONDS)
 
     def seconds(self) -> float:
         """Returns how long the current outage has lasted, or 0."""

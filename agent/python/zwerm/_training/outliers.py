@@ -4,6 +4,8 @@ A contribution is an outlier if its norm is far above both the other members' an
 of the last rounds. Comparing only with the others would blame a member whose peer had
 an easy batch. Comparing only with the last rounds would blame all members when the
 learning rate rises.
+
+Start at ``OutlierDetector.outliers``.
 """
 
 import math
@@ -16,14 +18,15 @@ from zwerm._training.rounds import Round, RoundMetadata
 from zwerm._training.session import TrainingSession
 from zwerm.errors import AgentUnavailable
 
-_FACTOR = 10.0
+_OUTLIER_FACTOR = 10.0
 """A norm or learning rate above this multiple of the expected one is an outlier."""
 
 _ENOUGH_SAMPLES = 32
 """Norms from fewer samples are noisy, so the factor is raised for them."""
 
 _HISTORY_SAMPLES = 512
-_HISTORY_ROUNDS = range(2, 257)
+_MIN_HISTORY_ROUNDS = 2
+_MAX_HISTORY_ROUNDS = 256
 """The history covers ``_HISTORY_SAMPLES``, within this range of rounds."""
 
 NOT_FINITE = "it is not finite"
@@ -92,8 +95,8 @@ class OutlierDetector:
                 max(contributions.values())._replace(samples=committed.samples)
             )
         covered = sum(contribution.samples for contribution in history[1:])
-        while len(history) > _HISTORY_ROUNDS[0] and (
-            covered >= _HISTORY_SAMPLES or len(history) > _HISTORY_ROUNDS[-1]
+        while len(history) > _MIN_HISTORY_ROUNDS and (
+            covered >= _HISTORY_SAMPLES or len(history) > _MAX_HISTORY_ROUNDS
         ):
             del history[0]
             covered -= history[0].samples
@@ -117,7 +120,7 @@ class OutlierDetector:
         expected = statistics.median_high(
             self._expected_norm(contribution, basis) for basis in others
         )
-        if contribution.norm <= _FACTOR * expected:
+        if contribution.norm <= _OUTLIER_FACTOR * expected:
             return None
         expected = max(
             [
@@ -126,7 +129,7 @@ class OutlierDetector:
             ]
         )
         evidence = sum(each.samples for each in (*others, *self._history))
-        factor = _FACTOR * math.sqrt(max(1.0, _ENOUGH_SAMPLES / evidence))
+        factor = _OUTLIER_FACTOR * math.sqrt(max(1.0, _ENOUGH_SAMPLES / evidence))
         return (
             contribution.norm / expected
             if contribution.norm > factor * expected
@@ -167,7 +170,7 @@ class OutlierDetector:
         if reference.left_out or not others:
             return {}
         usual = max(self._rate, statistics.median_high(meta.rate for meta in others))
-        if reference.rate <= _FACTOR * usual:
+        if reference.rate <= _OUTLIER_FACTOR * usual:
             return {}
         name = next(name for name, meta in metadata.items() if meta is reference)
         return {

@@ -1,6 +1,9 @@
 """Publishes a member's state to its run: as a lineage, a snapshot or a checkpoint.
 
 All ranks call every method, and the leader talks to the agent.
+
+``declare_state`` sends the lineage, which says what state the member holds.
+``offer_snapshot`` sends the state itself for joiners, and ``checkpoint`` for the disk.
 """
 
 import secrets
@@ -20,13 +23,17 @@ T = TypeVar("T")
 
 
 class Participant:
-    """A member's replica on all ranks, together with the leader that reports it."""
+    """A member's replica on all ranks, together with the leader that reports it.
+
+    Making one joins the run: the first rank calls ``make_leader``, which attaches to
+    the agent.
+    """
 
     def __init__(
         self,
         ranks: Ranks,
         replica: Replica,
-        attach: Callable[[Lineage], Leader],
+        make_leader: Callable[[Lineage], Leader],
         policy: Policy,
         checkpointing: Checkpointing,
         run: str,
@@ -47,13 +54,13 @@ class Participant:
         self._is_closing = False
         lineage = self.lineage(replica.digest())
 
-        def begin() -> str:
-            self.leader = attach(lineage)
+        def join_run() -> str:
+            self.leader = make_leader(lineage)
             """Set only on the leader rank."""
             replica.set_staging(self.leader.session.staging.inputs)
             return self.leader.session.member.name
 
-        self.name = ranks.from_leader(begin)
+        self.name = ranks.from_leader(join_run)
 
     def from_leader(self, call: Callable[[Leader], T]) -> T:
         """Runs ``call`` on the leader, and gives all ranks its result or its error."""
@@ -90,6 +97,7 @@ class Participant:
         self.from_leader(lambda leader: leader.offer_snapshot(state, is_start))
 
     def lineage(self, digest: int | None) -> Lineage:
+        """Returns what identifies the replica's state, whose checksum is ``digest``."""
         position = self.replica.position
         closing = self._is_closing
         return Lineage(position, digest, self.fixed_fields, closing=closing)

@@ -1,6 +1,10 @@
-"""Collectives over the ranks of one member. Without a process group there is one rank.
+"""Lets the processes of one member, such as its DDP or FSDP2 ranks, act as one.
 
-Every method is a collective: all ranks must call it, in the same order.
+Start at ``Ranks.from_leader``: the first rank decides or asks the agent, and all ranks
+get the answer. ``copy_from_leader`` and ``add_from_leader`` do the same for tensors.
+
+Those and ``sum_over_ranks`` are collectives: all ranks must call them, in the same
+order. Without a process group there is one rank, and nothing is sent.
 """
 
 import atexit
@@ -23,7 +27,7 @@ from zwerm.errors import InvalidArgument
 T = TypeVar("T")
 
 _GLOO_THREAD = "pt_gloo_runloop"
-_GLOO_LIMIT = 2.0
+_GLOO_IDLE_WAIT_SECONDS = 2.0
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -51,7 +55,7 @@ def _await_idle_gloo() -> None:
     Python exits aborts the process, and torchrun then kills the other ranks, even one
     that is saving the model.
     """
-    until = time.monotonic() + _GLOO_LIMIT
+    until = time.monotonic() + _GLOO_IDLE_WAIT_SECONDS
     while time.monotonic() < until:
         time.sleep(0.002)
         # Any thread may end as it is looked at.
@@ -107,20 +111,21 @@ class Ranks:
         """Runs ``call`` on the leader, and gives all ranks its result or its error."""
         if self._group is None:
             return call()
-        result_and_error: list[Any] = [None, None]
+        returned: Any = None
+        error_here = None
         if self.is_leader:
             try:
-                result_and_error[0] = call()
-            except Exception as error:  # noqa: BLE001
-                result_and_error[1] = error
-        error_here = result_and_error[1]
+                returned = call()
+            except Exception as raised:  # noqa: BLE001
+                error_here = raised
+        message: list[Any] = [returned, error_here]
         device = self._device(carries_parameters=False)
-        dist.broadcast_object_list(
-            result_and_error, self._leader_rank, self._group, device
-        )
-        if result_and_error[1] is not None:
-            raise error_here or result_and_error[1]
-        result: T = result_and_error[0]
+        dist.broadcast_object_list(message, self._leader_rank, self._group, device)
+        result: T
+        result, error = message
+        if error is not None:
+            # The leader raises its original, which has the traceback.
+            raise error_here or error
         return result
 
     @property
@@ -132,7 +137,7 @@ class Ranks:
         """Whether the script has destroyed the process group."""
         return self._group is not None and not dist.is_initialized()
 
-    def add_up(self, numbers: list[float]) -> list[float]:
+    def sum_over_ranks(self, numbers: list[float]) -> list[float]:
         """Sums each number over all ranks."""
         if self._group is None:
             return numbers
@@ -141,7 +146,9 @@ class Ranks:
         dist.all_reduce(sums, group=self._group)
         return sums.tolist()
 
-    def write(self, targets: Sequence[Any], values: Iterable[Tensor]) -> None:
+    def copy_from_leader(
+        self, targets: Sequence[Any], values: Iterable[Tensor]
+    ) -> None:
         """Copies the leader's ``values`` into every rank's shard of ``targets``."""
         pairs = zip_longest(targets, values)
         if self._group is None:
@@ -151,13 +158,13 @@ class Ranks:
             local_shard(target).copy_(self._scatter(target, value, target.dtype))
         _gpu.wait(_gpu.devices_of(targets))
 
-    def add(
+    def add_from_leader(
         self,
         targets: Sequence[Any],
         values: Iterable[Tensor],
         remainders: Sequence[Tensor | None],
     ) -> None:
-        """Like ``write``, but adds the values, in at least single precision.
+        """Adds the leader's ``values`` to ``targets``, in at least single precision.
 
         The rounding error of a 16-bit target is kept in its remainder, which is shaped
         like this rank's shard, and is added the next time.
@@ -165,17 +172,17 @@ class Ranks:
         for target, value, remainder in zip_longest(targets, values, remainders):
             dtype = torch.promote_types(target.dtype, torch.float32)
             part = self._scatter(target, value, dtype)
-            remainder_slices = [] if remainder is None else [remainder]
-            for shard, update, *rest in _gpu.slices(
-                local_shard(target), part, *remainder_slices
+            if remainder is None:
+                for shard, update in _gpu.chunks(local_shard(target), part):
+                    shard.add_(update.to(shard.device, non_blocking=shard.is_cuda))
+                continue
+            for shard, update, error in _gpu.chunks(
+                local_shard(target), part, remainder
             ):
                 update = update.to(shard.device, non_blocking=shard.is_cuda)
-                if rest:
-                    exact = torch.add(update, rest[0].to(shard.device)).add_(shard)
-                    shard.copy_(exact)
-                    rest[0].copy_(exact.sub_(shard).to(rest[0].dtype))
-                else:
-                    shard.add_(update)
+                exact = torch.add(update, error.to(shard.device)).add_(shard)
+                shard.copy_(exact)
+                error.copy_(exact.sub_(shard).to(error.dtype))
         _gpu.wait(_gpu.devices_of(targets))
 
     def _scatter(

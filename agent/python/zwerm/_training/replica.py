@@ -1,6 +1,9 @@
 """A member's copy of the run's state: updates it by rounds, saves and restores it.
 
 All ranks call every method.
+
+A round calls ``Replica.stage`` and then ``apply``. Checkpoints and joiners use ``save``
+and ``restore``.
 """
 
 from collections import OrderedDict, UserDict
@@ -75,7 +78,8 @@ class Replica:
     @property
     def position(self) -> dict[str, Any]:
         """The state's place in the run's history, in the form that agents compare."""
-        return _position(vars(self))
+        state = {"history": self.history, "round": self.round, "attempt": self.attempt}
+        return _position(state)
 
     @property
     def root(self) -> torch.nn.Module | None:
@@ -244,7 +248,7 @@ class Replica:
 
         if does_fit := ranks.from_leader(fits):
             values = saved["zwerm"]["shared"] if ranks.is_leader else []
-            ranks.write(self._components.parameters, values)
+            ranks.copy_from_leader(self._components.parameters, values)
         return does_fit
 
     def check_memory(self, saved: Any, staging: StagingBuffers) -> None:
@@ -313,9 +317,8 @@ class Replica:
         found = state_format.matched(
             saved, components.model, components.inner.param_groups, self._mode_name
         )
-        if (zwerm_state := found.get("zwerm")) is not None and zwerm_state[
-            "version"
-        ] > 1:
+        zwerm_state = found.get("zwerm")
+        if zwerm_state is not None and zwerm_state["version"] > 1:
             state_format.check_buffers(zwerm_state["buffers"], self.buffers.shapes)
             state_format.check_same(
                 "extra_state", zwerm_state["extra_state"], components.extra_state

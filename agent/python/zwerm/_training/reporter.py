@@ -9,7 +9,7 @@ from zwerm.errors import AgentUnavailable
 
 Reply = TypeVar("Reply")
 
-_BACKOFF = 10.0
+_BACKOFF_SECONDS = 10.0
 """An agent that did not answer gets no report for this many seconds."""
 
 
@@ -38,5 +38,5 @@ class Reporter:
         except AgentGone:
             return None
         except AgentUnavailable:
-            self._backoff_until = now + _BACKOFF
+            self._backoff_until = now + _BACKOFF_SECONDS
             return None

@@ -1,4 +1,8 @@
-"""Decides when this member's next round is due, without asking the other members."""
+"""Decides when this member's next round is due, without asking the other members.
+
+Each step calls ``RoundTimer.count_step`` and ``is_due``. Each round ends with
+``plan_next_period``.
+"""
 
 import math
 import statistics

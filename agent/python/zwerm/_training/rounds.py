@@ -1,4 +1,8 @@
-"""The data that members exchange with a round, and what all conclude from it."""
+"""The data that members exchange with a round, and what all conclude from it.
+
+Each member sends a ``RoundMetadata`` with its tensors, and gets back a ``Round`` that
+has everyone's.
+"""
 
 import json
 import zlib
@@ -71,10 +75,11 @@ class RoundMetadata:
     """The hyperparameters that the member proposes for the common step."""
 
     position: int = 0
-    """The run's step count, plus the member's steps since the last round."""
+    """A step count, despite the key's name: the run's, plus the member's steps since
+    the last round."""
 
     schedulers: dict[str, Any] = field(default_factory=dict)
-    """The position of each scheduler that the script steps."""
+    """The step count of each scheduler that the script steps."""
 
     norm: float = 0
     """The norm of the member's gradient, or of its change to the parameters."""
@@ -169,7 +174,8 @@ class Round:
 
     def has_gradient(self, count: int) -> list[bool]:
         """Returns for each parameter whether any member in the mean had a gradient."""
-        missing_everywhere = -1
+        missing_everywhere = -1  # All bits are set.
         for meta in self.metadata.values():
-            missing_everywhere &= int(meta.without_gradient, 16) if meta.samples else -1
-        return [not missing_everywhere >> index & 1 for index in range(count)]
+            if meta.samples:
+                missing_everywhere &= int(meta.without_gradient, 16)
+        return [not (missing_everywhere & (1 << index)) for index in range(count)]

@@ -2,11 +2,15 @@
 
 A scheduler is either *given* to ``zwerm.Optimizer``, and stepped here, or *found* by a
 search, and stepped by the script. The script does that after ``step()`` has returned,
-so within a step a found scheduler is one *stride* short of its position. A stride is
+so within a step a found scheduler is one *stride* short of its target. A stride is
 how far the script advances it after every step: usually 1, and 0 for a schedule by
 epochs.
 
 Every rank has its own schedulers, and all ranks call every method.
+
+Start at ``Schedule.sync_to_round``, which aligns the members after each round. A
+scheduler's *target* is the step count that it then has on all of them. In metadata
+and saved states, a step count has the key ``position``.
 """
 
 from collections.abc import Iterator
@@ -22,7 +26,7 @@ from zwerm._training.discovery import find_schedulers
 from zwerm._training.model import Model
 from zwerm._training.options import takes_argument
 from zwerm._training.rounds import Round
-from zwerm._training.scheduler_state import position
+from zwerm._training.scheduler_state import step_count
 
 _SCHEDULED_KEYS = ("lr", "momentum", "betas")
 """What torch's schedulers set. A group's other numbers may be optimizer state."""
@@ -48,11 +52,11 @@ class Schedule:
         self._shared_steps = 0
         """The step count after the last round."""
         self._targets: dict[str, int] = {}
-        """Each found scheduler's position after the last round."""
+        """Each found scheduler's step count after the last round."""
         self._strides: dict[str, int] = {}
         self._last_moves: dict[str, int] = {}
-        self._positions_after_step: dict[str, int] = {}
-        """Each found scheduler's position when the last step returned."""
+        self._counts_after_step: dict[str, int] = {}
+        """Each found scheduler's step count when the last step returned."""
         self._is_in_step = False
         self._has_stepped = False
         self._follows_round = False
@@ -70,10 +74,10 @@ class Schedule:
     def step(self) -> Iterator[None]:
         """Surrounds the optimizer's ``step()``, and measures the strides."""
         self.prepare()
-        for key, now in self._positions().items():
-            if key in self._positions_after_step:
+        for key, now in self._step_counts().items():
+            if key in self._counts_after_step:
                 # One move alone may be the end of an epoch.
-                move = max(0, now - self._positions_after_step[key])
+                move = max(0, now - self._counts_after_step[key])
                 self._strides[key] = min(move, self._last_moves.get(key, move))
                 self._last_moves[key] = move
             if self._follows_round:
@@ -84,7 +88,7 @@ class Schedule:
             yield
         finally:
             self._is_in_step = False
-            self._positions_after_step = self._positions()
+            self._counts_after_step = self._step_counts()
             self._rate_after_step = self._rate()
 
     def prepare(self) -> None:
@@ -98,9 +102,9 @@ class Schedule:
         new = self._discover() if self._has_searched else []
         is_new = not self._rewind_point["states"].keys().isdisjoint(new)
         # As with weights, what the script has loaded counts only at the run's start.
-        positions = self._positions().items() if self.steps else ()
+        counts = self._step_counts().items() if self.steps else ()
         if is_new or any(
-            self._targets.get(key, current) != current for key, current in positions
+            self._targets.get(key, current) != current for key, current in counts
         ):
             self._rewind_and_advance()
         self._has_stepped = True
@@ -114,7 +118,7 @@ class Schedule:
         """Returns the schedule's fields of the round metadata."""
         entries: dict[str, Any] = {
             key: {"position": current, "stride": self._strides.get(key, 1)}
-            for key, current in self._next_positions().items()
+            for key, current in self._next_step_counts().items()
         }
         for key, scheduler in self._found.items():
             if takes_argument(scheduler.step):
@@ -140,7 +144,7 @@ class Schedule:
                 own._last_lr = [group["lr"] for group in own.optimizer.param_groups]
         if any(
             self._targets.get(key, current) < current
-            for key, current in self._next_positions().items()
+            for key, current in self._next_step_counts().items()
         ):
             self._rewind_and_advance()
         else:
@@ -160,7 +164,7 @@ class Schedule:
         if with_local and (self._has_stepped or not undiscovered):
             base = self._capture()
             steps = self.steps
-            targets = self._next_positions()
+            targets = self._next_step_counts()
         else:
             base = self._rewind_point
             targets = dict(self._targets)
@@ -197,14 +201,14 @@ class Schedule:
     def _schedulers(self) -> dict[str, Any]:
         return {**self._given, **self._found}
 
-    def _positions(self) -> dict[str, int]:
-        return {key: position(scheduler) for key, scheduler in self._found.items()}
+    def _step_counts(self) -> dict[str, int]:
+        return {key: step_count(scheduler) for key, scheduler in self._found.items()}
 
-    def _next_positions(self) -> dict[str, int]:
+    def _next_step_counts(self) -> dict[str, int]:
         """Returns where the found schedulers will be when the next step begins."""
         return {
             key: current + (self._strides.get(key, 1) if self._is_in_step else 0)
-            for key, current in self._positions().items()
+            for key, current in self._step_counts().items()
         }
 
     def _advance_to(self, steps: int) -> None:
@@ -214,11 +218,11 @@ class Schedule:
 
     def _reach_targets(self) -> None:
         """Advances the found schedulers that are behind the run."""
-        for key, current in self._next_positions().items():
+        for key, current in self._next_step_counts().items():
             missing = self._targets.get(key, current) - current
             if missing > 0 and not takes_argument(self._found[key].step):
                 _advance(self._found[key], missing)
-        self._positions_after_step = {}
+        self._counts_after_step = {}
         self._rate_after_step = None
 
     def _rewind_and_advance(self) -> None:
@@ -273,7 +277,7 @@ class Schedule:
         """Searches for a new scheduler if no known one has changed the rate."""
         if self._rate_after_step in (None, self._rate()):
             return
-        if self._positions().items() <= self._positions_after_step.items():
+        if self._step_counts().items() <= self._counts_after_step.items():
             self._unexplained_changes += 1
             if self._unexplained_changes in _SEARCH_AT and self._discover():
                 self._unexplained_changes = 0

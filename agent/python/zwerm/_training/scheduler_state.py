@@ -19,11 +19,11 @@ _BY_GROUP = {
 """The lists in torch's schedulers that have an item for each parameter group."""
 
 
-def position(scheduler: Any) -> int:
+def step_count(scheduler: Any) -> int:
     """Returns how often the scheduler, or a chained one's first part, has stepped."""
     if hasattr(scheduler, "last_epoch"):
         return int(scheduler.last_epoch)
-    return position(scheduler._schedulers[0])
+    return step_count(scheduler._schedulers[0])
 
 
 def copy(state: Any) -> Any:

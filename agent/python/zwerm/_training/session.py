@@ -1,6 +1,9 @@
 """A training member's session with its agent. Every call returns within seconds.
 
 Any call may raise ``AgentUnavailable``, and can then be made again.
+
+A round is ``begin``, then ``trigger`` if it was begun early, then ``wait`` until it has
+an outcome. ``declare`` tells the agent which state the member holds.
 """
 
 from collections.abc import Sequence
@@ -8,14 +11,14 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from zwerm._connection import ANSWER_LIMIT, AgentGone, Message
+from zwerm._connection import ANSWER_LIMIT_SECONDS, AgentGone, Message
 from zwerm._member import Member
 from zwerm._training.rounds import Lineage
 from zwerm._training.run_status import RunStatus
 from zwerm._training.staging import StagingBuffers
 from zwerm.errors import AgentUnavailable, Error
 
-_SHORTEST_LIMIT = 2.0
+_MIN_ANSWER_SECONDS = 2.0
 
 
 class TrainingSession:
@@ -38,8 +41,12 @@ class TrainingSession:
         """True if the last step found a group in which nobody had anything to add."""
         self._is_lineage_declared = True
         self._expected_weight = 1.0
-        limit = ANSWER_LIMIT if timeout is None else max(timeout, _SHORTEST_LIMIT)
-        self._limit = min(limit, ANSWER_LIMIT)
+        limit = (
+            ANSWER_LIMIT_SECONDS
+            if timeout is None
+            else max(timeout, _MIN_ANSWER_SECONDS)
+        )
+        self._limit = min(limit, ANSWER_LIMIT_SECONDS)
 
     def declare(self, lineage: Lineage) -> None:
         """Tells the agent which state the member holds, now or once it is reachable."""

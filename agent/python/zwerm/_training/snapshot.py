@@ -3,6 +3,8 @@
 The tensors come first, in order and each at a multiple of 64 bytes, so that two
 snapshots which begin with the same tensors begin with the same bytes. Then comes a
 manifest in JSON, and its length as a little-endian u64.
+
+Start at ``write`` and ``read``.
 """
 
 import json
@@ -32,7 +34,8 @@ def write(tree: Any) -> int:
 
     A tensor that occurs several times is stored once.
     """
-    return write_with_offsets(tree)[0]
+    fd, _ = write_with_offsets(tree)
+    return fd
 
 
 def reserve(size: int) -> int | None:

@@ -17,6 +17,7 @@ class StagingBuffers(AveragingBuffers):
 
     def unallocated_bytes(self) -> int:
         """Returns the size of the untouched pages, which still count as free memory."""
+        # `st_blocks` counts units of 512 bytes.
         return sum(max(0, len(a) - 512 * os.fstat(a.fd).st_blocks) for a in self.arenas)
 
     def preallocate(self) -> None:

@@ -2,6 +2,8 @@
 
 The joiner takes part in those rounds at weight 0. Replaying them on the snapshot brings
 it up to date, so the others need not stop during the download.
+
+Start at ``StateFetch.poll``.
 """
 
 import os
@@ -16,17 +18,17 @@ from zwerm._connection import Message
 from zwerm._training import snapshot
 from zwerm._training.digest import digest
 from zwerm._training.exchange import conclude
-from zwerm._training.outage import NO_PROGRESS_LIMIT, Outage
+from zwerm._training.outage import NO_PROGRESS_SECONDS, Outage
 from zwerm._training.rounds import Round, RoundMetadata
 from zwerm._training.session import TrainingSession
 from zwerm.errors import AgentUnavailable, Error, Timeout
 
-_POLL_INTERVAL = 0.01
-_QUICK_LOAD = 0.25
+_POLL_SECONDS = 0.01
+_QUICK_LOAD_SECONDS = 0.25
 """The others wait this long for a download, before the joiner follows rounds."""
 
 _MAX_ROUNDS = 4096
-_MAX_DAMAGED = 3
+_MAX_DAMAGED_SNAPSHOTS = 3
 
 
 @dataclass
@@ -49,6 +51,8 @@ class StateFetch:
     """One download of the run's state, which the leader polls until it is complete.
 
     Without ``replays``, the member takes part in no round, and the others wait for it.
+
+    Making one tells the agent that the member is catching up.
     """
 
     def __init__(
@@ -56,7 +60,7 @@ class StateFetch:
     ) -> None:
         self._session = session
         self._replays = replays
-        self._limit = NO_PROGRESS_LIMIT if timeout is None else timeout
+        self._limit = NO_PROGRESS_SECONDS if timeout is None else timeout
         self._began = self._last_progress = time.monotonic()
         self._download: Message = {}
         self._most_bytes = 0
@@ -119,12 +123,12 @@ class StateFetch:
         session = self._session
         rounds = self.fetched.rounds
         if session.step is None:
-            is_quick = time.monotonic() - self._began < _QUICK_LOAD
+            is_quick = time.monotonic() - self._began < _QUICK_LOAD_SECONDS
             if is_quick or not self._replays or not self._has_room():
-                time.sleep(_POLL_INTERVAL)
+                time.sleep(_POLL_SECONDS)
                 return
             session.begin(0, RoundMetadata(follows=True).encode())
-        step = session.wait(_POLL_INTERVAL)
+        step = session.wait(_POLL_SECONDS)
         if (
             self._has_download_ended
             and not step["outcome"]
@@ -157,7 +161,9 @@ class StateFetch:
             return True
         zwerm_state = fetched.state["zwerm"]
         fetched.rounds[:] = [
-            entry for entry in fetched.rounds if entry[0].number > zwerm_state["round"]
+            (committed, means)
+            for committed, means in fetched.rounds
+            if committed.number > zwerm_state["round"]
         ]
         bases = [
             zwerm_state["attempt"],
@@ -173,7 +179,7 @@ class StateFetch:
             del fetched.rounds[: gaps[-1]]
         elif digest(_shared_tensors(zwerm_state)) == zwerm_state["digest"]:
             return True
-        elif (damaged := self._damaged_snapshots + 1) < _MAX_DAMAGED:
+        elif (damaged := self._damaged_snapshots + 1) < _MAX_DAMAGED_SNAPSHOTS:
             self._damaged_snapshots = damaged
         else:
             raise Error("the state that the peers give does not match its digest")

@@ -1,6 +1,8 @@
 """Checks that a saved state fits this optimizer, and matches its tensors by name.
 
 Version 1 of the format has no names, and its tensors are in the optimizer's order.
+
+Start at ``matched``.
 """
 
 from collections.abc import Collection, Mapping
@@ -35,7 +37,7 @@ def matched(
         raise InvalidArgument("that is not the state_dict() of an optimizer")
     own_names = model.names_in(groups)
     if (ours := saved.get("zwerm")) is None:
-        names = _names_from_torch(saved, model) or _names_by_position(saved, own_names)
+        names = _names_from_torch(saved, model) or _names_by_order(saved, own_names)
         _check_groups(names, own_names, model)
         return {**saved, "groups": names}
     _check_version_and_mode(ours, mode)
@@ -52,7 +54,7 @@ def matched(
         [list(tensor.shape) for tensor in ours["shared"]],
         [shapes[name] for name in ours["names"]],
     )
-    names = ours.get("groups") or _names_by_position(saved, own_names)
+    names = ours.get("groups") or _names_by_order(saved, own_names)
     _check_groups(names, own_names, model)
     return {**saved, "zwerm": in_order(ours, model.names), "groups": names}
 
@@ -111,7 +113,7 @@ def _names_from_torch(saved: dict[str, Any], model: Model) -> list[list[str]] | 
     return names
 
 
-def _names_by_position(saved: dict[str, Any], own: list[list[str]]) -> list[list[str]]:
+def _names_by_order(saved: dict[str, Any], own: list[list[str]]) -> list[list[str]]:
     """Assumes that the saved groups list the same parameters as ours, in order."""
     _check_equal(
         "the sizes of its parameter groups",

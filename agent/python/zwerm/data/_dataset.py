@@ -1,4 +1,8 @@
-"""``zwerm.data.Dataset``: a rank's records in a seeded order that can be resumed."""
+"""``zwerm.data.Dataset``: a rank's records in a seeded order that can be resumed.
+
+Start at ``Dataset.__iter__``. A *worker* here is a process of a ``DataLoader``, and a
+*position* is how far the reading has come.
+"""
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,7 +14,7 @@ from zwerm.data import _consumption, _serializers, _state, _workers
 from zwerm.data._files import Files
 from zwerm.data._index import HEADER
 from zwerm.data._order import check_int
-from zwerm.data._progress import Part, Progress, Worker, assignments
+from zwerm.data._progress import Part, Progress, Worker, worker_shares
 from zwerm.data._reader import Reader
 from zwerm.data._state import State
 from zwerm.errors import BadDataset, Error, InvalidArgument
@@ -94,7 +98,8 @@ class Dataset(_Base[Any]):
         self._sync_from_main()
         state = self._progress.state().to_dict(self._files)
         if worker:
-            read = shared.read[worker[0]] if self._skip is None else self._skip
+            number, _ = worker
+            read = shared.read[number] if self._skip is None else self._skip
             state["worker"] = [*worker, read]
         return state
 
@@ -108,6 +113,7 @@ class Dataset(_Base[Any]):
         states: Sequence[Any] = state if isinstance(state, list | tuple) else [state]
         loaded = _state.load(states, self._files, self.rank, self.world_size)
         worker = _workers.current()
+        # A worker's number, the number of workers, and the records that it had read.
         saved_by = states[0].get("worker")
         if saved_by and (len(states) > 1 or tuple(saved_by[:2]) != worker):
             raise InvalidArgument("a worker's state can be loaded only in that worker")
@@ -143,7 +149,7 @@ class Dataset(_Base[Any]):
         state = self._progress.start
         decode = serializer if callable(serializer) else _serializers.NAMED[serializer]
         reader = Reader(files, state.seed, decode, report)
-        yield from reader.read(assignments(state, files, self.repeat, worker), skip)
+        yield from reader.read(worker_shares(state, files, self.repeat, worker), skip)
 
     def _epoch_start(self) -> State:
         return _state.fresh(
@@ -156,8 +162,9 @@ class Dataset(_Base[Any]):
         self._resumes = is_loaded
         self._skip = None
         if worker := _workers.current():
-            self._shared.fields.has_begun[worker[0]] = False
-            self._shared.fields.read[worker[0]] = 0
+            number, _ = worker
+            self._shared.fields.has_begun[number] = False
+            self._shared.fields.read[number] = 0
         else:
             self._shared.set_position(self._seed, self._epoch, is_moved=is_loaded)
         self._generation = self._shared.fields.generation

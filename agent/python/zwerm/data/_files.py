@@ -1,4 +1,7 @@
-"""Reads a dataset's blocks, and verifies every marker, length and checksum."""
+"""Reads a dataset's blocks, and verifies every marker, length and checksum.
+
+Start at ``Files.read``.
+"""
 
 import bisect
 import os
@@ -110,7 +113,10 @@ class Files:
     def _compute_checksums(self, entry: Entry) -> list[BlockSum]:
         """Reads a file without stored checksums, and checks it against the index."""
         blocks = range(entry.block_begin, entry.block_end)
-        sums = [self._read(block, entry.block_size)[2] for block in blocks]
+        sums = []
+        for block in blocks:
+            _, _, block_sum = self._read(block, entry.block_size)
+            sums.append(block_sum)
         records = sum(each.records for each in sums)
         nbytes = sum(each.size for each in sums) - records
         if (records, nbytes) != (entry.nlines, entry.nbytes):

@@ -10,8 +10,8 @@ from zwerm.errors import BadDataset
 _INDEX = "meta.bin"
 CHECKSUMS = "meta.crc"
 _CHECKSUMS_VERSION = 1
-_MAX_INDEX = 64 << 20
-_MAX_CHECKSUMS = 256 << 20
+_MAX_INDEX_BYTES = 64 << 20
+_MAX_CHECKSUMS_BYTES = 256 << 20
 _MAX_BLOCKS = 1 << 32
 _MAX_BLOCK_SIZE = 1 << 30
 HEADER = struct.Struct("<BI")
@@ -66,7 +66,7 @@ def read_entries(folder: Path) -> list[Entry]:
     path = folder / _INDEX
     if not path.is_file():
         raise BadDataset(f"{folder} is no dataset: there is no {path}")
-    if path.stat().st_size > _MAX_INDEX:
+    if path.stat().st_size > _MAX_INDEX_BYTES:
         raise BadDataset(f"{path} is over 64 MiB")
     data = path.read_bytes()
     if data.startswith(b"\x80"):
@@ -119,12 +119,14 @@ def read_checksums(folder: Path, entries: list[Entry]) -> dict[Entry, list[Block
     path = folder / CHECKSUMS
     if not path.exists() and not path.is_symlink():
         return {}
-    if not path.is_file() or path.stat().st_size > _MAX_CHECKSUMS:
+    if not path.is_file() or path.stat().st_size > _MAX_CHECKSUMS_BYTES:
         raise BadDataset(f"{path} is no file of at most 256 MiB")
     lines: dict[tuple[str, int, int, int], list[BlockSum]] = {}
     for number, text in enumerate(path.read_bytes().split(b"\n"), 1):
         try:
-            lines.update([_parse_checksum_line(text)] if text.strip() else [])
+            if text.strip():
+                figures, block_sums = _parse_checksum_line(text)
+                lines[figures] = block_sums
         except (KeyError, TypeError, ValueError, RecursionError) as error:
             raise BadDataset(
                 f"{path}, line {number}: it is damaged ({error})",

@@ -107,12 +107,12 @@ def _permutation(length: int, seed: int) -> Iterator[int]:
     half = max((max(length - 1, 0).bit_length() + 1) // 2, _MIN_HALF_BITS)
     keys = Keys(seed, length)
     mask = (1 << half) - 1
-    size = 1 << 2 * half
+    size = 1 << (2 * half)
     for first in range(0, size, _CHUNK):
         x = np.arange(min(_CHUNK, size), dtype=np.uint64) + np.uint64(first)
         left = x >> half
         right = x & mask
         for number in range(_ROUNDS):
-            left, right = right, (left ^ keys.of(right | number << 32)) & mask
-        found = left << half | right
+            left, right = right, (left ^ keys.of(right | (number << 32))) & mask
+        found = (left << half) | right
         yield from found[found < np.uint64(length)].tolist()

@@ -10,7 +10,7 @@ from zwerm.data import _consumption
 from zwerm.data._order import check_int
 
 T = TypeVar("T")
-_CLOSE_LIMIT = 5.0
+_CLOSE_SECONDS = 5.0
 
 
 class _Queue(Generic[T]):
@@ -25,6 +25,7 @@ class _Queue(Generic[T]):
         self.changed = threading.Condition()
 
     def fill(self, source: Iterator[T]) -> None:
+        """The thread's loop: reads ahead until the source ends or the queue closes."""
         while self._has_room():
             reports: list[_consumption.Report] = []
             try:
@@ -92,7 +93,7 @@ class Prefetcher(Iterator[T]):
     def close(self) -> None:
         """Stops the thread. If the source is stuck, waits for it for 5 s at most."""
         self._queue.close()
-        self._thread.join(_CLOSE_LIMIT)
+        self._thread.join(_CLOSE_SECONDS)
 
     def __enter__(self) -> "Prefetcher[T]":
         return self

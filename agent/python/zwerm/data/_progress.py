@@ -1,4 +1,7 @@
-"""Assigns a state's records to workers, and tracks which have been consumed."""
+"""Assigns a state's records to workers, and tracks which have been consumed.
+
+``worker_shares`` does the first, and ``Progress`` the second.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -6,7 +9,7 @@ from itertools import chain, count
 from typing import NamedTuple
 
 from zwerm.data._files import Files
-from zwerm.data._sharding import Slice, Stream, positions, reader_ranges
+from zwerm.data._sharding import Extent, Stream, reader_ranges, stream_offsets
 from zwerm.data._state import State
 
 Part = tuple[int, int, int]
@@ -21,7 +24,7 @@ class Worker(NamedTuple):
     batch_size: int = 1
 
 
-class Assignment(NamedTuple):
+class WorkerShare(NamedTuple):
     """What one worker reads in one epoch: a range of each stream."""
 
     epoch: int
@@ -31,12 +34,12 @@ class Assignment(NamedTuple):
     def advanced(self, records: int) -> list[int]:
         """Returns how far each range has come after ``records``, or after all."""
         lengths = [len(each) for each in self.ranges]
-        return positions(lengths, min(records, sum(lengths)))
+        return stream_offsets(lengths, min(records, sum(lengths)))
 
 
-def assignments(
+def worker_shares(
     state: State, files: Files, repeat: bool, worker: Worker
-) -> Iterator[Assignment]:
+) -> Iterator[WorkerShare]:
     """Yields what ``worker`` reads in each epoch, starting from ``state``.
 
     Workers get whole batches, so that in a loader's output one epoch ends before the
@@ -48,7 +51,7 @@ def assignments(
     before = 0
     for epoch, streams in chain(state.todo.items(), later if repeat else ()):
         lengths = [len(stream) for stream in streams]
-        yield Assignment(epoch, streams, reader_ranges(lengths, before, *worker))
+        yield WorkerShare(epoch, streams, reader_ranges(lengths, before, *worker))
         before += sum(lengths)
 
 
@@ -68,7 +71,8 @@ class Progress:
 
         ``files`` also tells a loader which dataset a report belongs to.
         """
-        while part[0] >= self._next_epoch:
+        epoch, _, _ = part
+        while epoch >= self._next_epoch:
             self._drop_finished()
             self._todo[self._next_epoch] = self.start.epoch_streams(
                 files, self._next_epoch
@@ -78,15 +82,15 @@ class Progress:
 
     def skip(self, worker: Worker, records: int) -> None:
         """Marks the worker's first ``records`` as consumed."""
-        remaining = assignments(self.start, self._files, True, worker)
+        remaining = worker_shares(self.start, self._files, True, worker)
         while records:
-            assigned = next(remaining)
-            steps = assigned.advanced(records)
+            share = next(remaining)
+            steps = share.advanced(records)
             for number, (worker_range, step) in enumerate(
-                zip(assigned.ranges, steps, strict=True)
+                zip(share.ranges, steps, strict=True)
             ):
                 if step:
-                    part = assigned.epoch, number, worker_range.start
+                    part = share.epoch, number, worker_range.start
                     self.record(self._files, part, worker_range.start + step)
             records -= sum(steps)
 
@@ -109,13 +113,17 @@ class Progress:
         for (epoch, _, start), end in self._ends.items():
             left[epoch] = left.get(epoch, 0) - (end - start)
         self._todo = {e: streams for e, streams in self._todo.items() if left[e] > 0}
-        self._ends = {p: end for p, end in self._ends.items() if p[0] in self._todo}
+        self._ends = {
+            (epoch, stream, start): end
+            for (epoch, stream, start), end in self._ends.items()
+            if epoch in self._todo
+        }
 
 
-def _without(stream: Stream, consumed: list[range]) -> Iterator[Slice]:
-    """Yields the stream's slices outside the sorted ranges ``consumed``."""
+def _without(stream: Stream, consumed: list[range]) -> Iterator[Extent]:
+    """Yields the stream's extents outside the sorted ranges ``consumed``."""
     start = 0
     for each in consumed:
-        yield from stream.cut(start, each.start)
+        yield from stream.extents_between(start, each.start)
         start = max(start, each.stop)
-    yield from stream.cut(start, len(stream))
+    yield from stream.extents_between(start, len(stream))

@@ -1,4 +1,7 @@
-"""Reads and decodes one worker's records, taking from its streams in turn."""
+"""Reads and decodes one worker's records, taking from its streams in turn.
+
+Start at ``Reader.read``.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,7 +12,7 @@ import numpy as np
 from zwerm.data._files import Files
 from zwerm.data._index import HEADER
 from zwerm.data._order import Keys
-from zwerm.data._progress import Assignment, Part
+from zwerm.data._progress import Part, WorkerShare
 from zwerm.data._serializers import Decode
 from zwerm.data._sharding import interleave
 from zwerm.errors import BadDataset
@@ -31,7 +34,7 @@ class _Block:
 
 
 class Reader:
-    """Reads assignments. ``report`` gets a part's position before each record."""
+    """Reads a worker's shares, and calls ``report`` before it yields each record."""
 
     def __init__(
         self,
@@ -49,30 +52,28 @@ class Reader:
             WeakValueDictionary()
         )
 
-    def read(self, assignments: Iterator[Assignment], skip: int) -> Iterator[Any]:
+    def read(self, shares: Iterator[WorkerShare], skip: int) -> Iterator[Any]:
         """Yields the assigned records, except the first ``skip``."""
-        for assigned in assignments:
-            skipped = assigned.advanced(skip)
+        for share in shares:
+            skipped = share.advanced(skip)
             skip -= sum(skipped)
-            left = [span[n:] for span, n in zip(assigned.ranges, skipped, strict=True)]
-            streams = [
-                self._read_stream(assigned, k, span) for k, span in enumerate(left)
-            ]
+            left = [span[n:] for span, n in zip(share.ranges, skipped, strict=True)]
+            streams = [self._read_stream(share, k, span) for k, span in enumerate(left)]
             for number in interleave([len(span) for span in left]):
                 yield next(streams[number])
 
     def _read_stream(
-        self, assigned: Assignment, number: int, left: range
+        self, share: WorkerShare, number: int, left: range
     ) -> Iterator[Any]:
-        part = assigned.epoch, number, assigned.ranges[number].start
-        position = left.start
-        for each in assigned.streams[number].cut(left.start, left.stop):
-            for record in self._read_slice(assigned.epoch, *each):
-                position += 1
-                self._report(part, position)
+        part = share.epoch, number, share.ranges[number].start
+        offset = left.start
+        for each in share.streams[number].extents_between(left.start, left.stop):
+            for record in self._read_extent(share.epoch, *each):
+                offset += 1
+                self._report(part, offset)
                 yield record
 
-    def _read_slice(
+    def _read_extent(
         self, epoch: int, number: int, start: int, end: int
     ) -> Iterator[Any]:
         """Yields the decoded records ``start`` to ``end`` of block ``number``."""

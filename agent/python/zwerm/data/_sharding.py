@@ -4,36 +4,38 @@ The epoch's blocks are lined up in a seeded order, and the line is cut into equa
 *streams*. A reader takes one record from each stream in turn, so a batch mixes blocks
 from all over the dataset. Each rank has one contiguous part of every stream, so it
 reads few blocks that other ranks read too. The Rust crate computes the same shards.
+
+Start at ``rank_streams``. ``reader_ranges`` divides streams among ranks or workers.
 """
 
 import bisect
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 
-Slice = tuple[int, int, int]
-"""A block's number, and a range of positions in that block's order for the epoch."""
+Extent = tuple[int, int, int]
+"""A block's number, and a range of its records in their order for the epoch."""
 
 # A reader keeps one block of each stream in memory. Together they take about this much.
-_MEMORY = 128 << 20
+_OPEN_BLOCKS_BYTES = 128 << 20
 _MIN_STREAMS = 2
 _MAX_STREAMS = 32
 
 
 class Stream:
-    """A sequence of records: slices of blocks that are read one after another."""
+    """A sequence of records: extents of blocks that are read one after another."""
 
-    def __init__(self, slices: Iterable[Slice]) -> None:
-        self.slices = [(block, a, b) for block, a, b in slices if a < b]
-        self._starts = [0, *accumulate(end - start for _, start, end in self.slices)]
+    def __init__(self, extents: Iterable[Extent]) -> None:
+        self.extents = [(block, a, b) for block, a, b in extents if a < b]
+        self._starts = [0, *accumulate(end - start for _, start, end in self.extents)]
 
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def cut(self, start: int, stop: int) -> Iterator[Slice]:
-        """Yields the slices that hold the stream's records ``start`` to ``stop``."""
+    def extents_between(self, start: int, stop: int) -> Iterator[Extent]:
+        """Yields the extents that hold the stream's records ``start`` to ``stop``."""
         number = bisect.bisect_right(self._starts, start) - 1
         while start < min(stop, len(self)):
-            block, first, end = self.slices[number]
+            block, first, end = self.extents[number]
             first += start - self._starts[number]
             yield block, first, min(end, first + stop - start)
             number += 1
@@ -42,8 +44,10 @@ class Stream:
 
 def stream_count(block_bytes: int) -> int:
     """Returns how many streams fit in memory with such blocks: a power of two."""
-    fitting = min(max(_MEMORY // max(block_bytes, 1), _MIN_STREAMS), _MAX_STREAMS)
-    return 1 << fitting.bit_length() - 1
+    fitting = min(
+        max(_OPEN_BLOCKS_BYTES // max(block_bytes, 1), _MIN_STREAMS), _MAX_STREAMS
+    )
+    return 1 << (fitting.bit_length() - 1)
 
 
 def interleave(lengths: Sequence[int]) -> Iterator[int]:
@@ -52,7 +56,7 @@ def interleave(lengths: Sequence[int]) -> Iterator[int]:
         yield from [number for number, left in enumerate(lengths) if left >= level]
 
 
-def positions(lengths: Sequence[int], records: int) -> list[int]:
+def stream_offsets(lengths: Sequence[int], records: int) -> list[int]:
     """Returns how far each stream has come after ``records`` of ``interleave``."""
 
     def above(level: int) -> int:
@@ -83,7 +87,7 @@ def reader_ranges(
             rounds, rest = divmod(records, readers * unit)
             return rounds * count * unit + min(rest, count * unit)
 
-        return positions(
+        return stream_offsets(
             lengths,
             records_of_first_readers(before + sum(lengths))
             - records_of_first_readers(before),
@@ -108,7 +112,7 @@ def rank_streams(
         [len(part) for part in parts], epoch * total, rank, world
     )
     return [
-        Stream(line.cut(part.start + span.start, part.start + span.stop))
+        Stream(line.extents_between(part.start + span.start, part.start + span.stop))
         for part, span in zip(parts, rank_ranges, strict=True)
         if span
     ]

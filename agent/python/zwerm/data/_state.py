@@ -1,6 +1,8 @@
 """A rank's reading position, as the records it has yet to read: saving and loading it.
 
 The Rust crate's states have the same form.
+
+``State.to_dict`` saves one, ``load`` loads one, and ``fresh`` starts an epoch.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,7 +13,7 @@ import numpy as np
 
 from zwerm.data._files import Files
 from zwerm.data._order import Keys, check_int
-from zwerm.data._sharding import Slice, Stream, rank_streams, stream_count
+from zwerm.data._sharding import Extent, Stream, rank_streams, stream_count
 from zwerm.errors import InvalidArgument
 
 VERSION = 2
@@ -29,9 +31,9 @@ class State:
     todo: dict[int, list[Stream]] = field(default_factory=dict)
     """What is left of each epoch's streams."""
 
-    def line_up(self, epoch: int, slices: Iterable[Slice]) -> Stream:
-        """Joins the slices into one stream, in the epoch's order of blocks."""
-        line = sorted(slices)
+    def line_up(self, epoch: int, extents: Iterable[Extent]) -> Stream:
+        """Joins the extents into one stream, in the epoch's order of blocks."""
+        line = sorted(extents)
         if self.seed is None:
             return Stream(line)
         blocks = np.array([block for block, _, _ in line], np.uint64)
@@ -42,17 +44,17 @@ class State:
         self,
         files: Files,
         epoch: int,
-        slices: Iterable[Slice] | None = None,
+        extents: Iterable[Extent] | None = None,
         file_count: int | None = None,
     ) -> list[Stream]:
-        """Returns this rank's streams of ``slices``, or of ``file_count`` files."""
+        """Returns this rank's streams of ``extents``, or of ``file_count`` files."""
         blocks = list(files.blocks(file_count))
-        if slices is None:
-            slices = ((block, 0, each.records) for block, each in blocks)
+        if extents is None:
+            extents = ((block, 0, each.records) for block, each in blocks)
         largest = max((each.size for _, each in blocks), default=0)
         count = 1 if self.seed is None else stream_count(largest)
         return rank_streams(
-            self.line_up(epoch, slices), count, epoch, self.rank, self.world_size
+            self.line_up(epoch, extents), count, epoch, self.rank, self.world_size
         )
 
     def to_dict(self, files: Files) -> dict[str, Any]:
@@ -65,7 +67,7 @@ class State:
             "world_size": self.world_size,
             "next_epoch": self.next_epoch,
             "todo": [
-                [epoch, [list(each) for each in stream.slices]]
+                [epoch, [list(each) for each in stream.extents]]
                 for epoch, streams in self.todo.items()
                 for stream in streams
                 if stream
@@ -99,14 +101,14 @@ def _restore(saved: Mapping[str, Any], files: Files, until: int) -> State:
     missed_epochs = range(saved["next_epoch"], until)
     if version == 1:
         streams = _streams_of_version_1(saved, state, files, missed_epochs)
-    for epoch, slices in streams:
+    for epoch, extents in streams:
         unread = (
             (
                 block,
                 check_int("a start", start),
                 min(check_int("an end", end), files.records_in(block)),
             )
-            for block, start, end in slices
+            for block, start, end in extents
         )
         state.todo.setdefault(check_int("an epoch", epoch), []).append(Stream(unread))
     if version == VERSION:
@@ -117,13 +119,13 @@ def _restore(saved: Mapping[str, Any], files: Files, until: int) -> State:
 
 def _streams_of_version_1(
     saved: Mapping[str, Any], state: State, files: Files, missed_epochs: range
-) -> Iterable[tuple[int, list[Slice]]]:
+) -> Iterable[tuple[int, list[Extent]]]:
     """Converts the ``todo`` of version 1, which has one stream for each epoch.
 
     That version read whole blocks one after another. A rank had the blocks whose number
     was its rank, modulo the world size.
     """
-    streams: dict[int, list[Slice]] = {}
+    streams: dict[int, list[Extent]] = {}
     for epoch, block, taken in saved["todo"]:
         streams.setdefault(epoch, []).append((block, taken, files.records_in(block)))
     own = [
@@ -131,7 +133,9 @@ def _streams_of_version_1(
         for block, each in files.blocks(saved["dataset"][0])
         if block % state.world_size == state.rank
     ]
-    streams.update((epoch, state.line_up(epoch, own).slices) for epoch in missed_epochs)
+    streams.update(
+        (epoch, state.line_up(epoch, own).extents) for epoch in missed_epochs
+    )
     return streams.items()
 
 
@@ -159,6 +163,6 @@ def load(saved: Sequence[Any], files: Files, rank: int, world_size: int) -> Stat
     resharded = State(states[0].seed, rank, world_size, until)
     for epoch in sorted({epoch for state in states for epoch in state.todo}):
         streams = (each for state in states for each in state.todo.get(epoch, ()))
-        slices = (each for stream in streams for each in stream.slices)
-        resharded.todo[epoch] = resharded.epoch_streams(files, epoch, slices)
+        extents = (each for stream in streams for each in stream.extents)
+        resharded.todo[epoch] = resharded.epoch_streams(files, epoch, extents)
     return resharded

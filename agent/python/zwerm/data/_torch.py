@@ -1,4 +1,7 @@
-"""The parts of reading that need torch."""
+"""``zwerm.data.DataLoader`` and ``CudaPrefetcher``, which need torch.
+
+Both read ahead, and count a record as consumed only when its batch is delivered.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
@@ -64,6 +67,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         self.source.load_state_dict(state)
 
     def __iter__(self) -> Any:
+        """Yields the batches, and marks each one's records as consumed."""
         if not self.num_workers:
             return super().__iter__()
         source = self.source
@@ -139,6 +143,7 @@ class CudaPrefetcher(Iterator[Any]):
         self._ahead = (None, StopIteration(), [])
 
     def _fetch(self) -> tuple[Any, Exception | None, list[_consumption.Report]]:
+        """Starts to copy the next batch. Returns it or the error, and its reports."""
         reports: list[_consumption.Report] = []
         try:
             batch = _consumption.read_ahead(self._batches, reports)

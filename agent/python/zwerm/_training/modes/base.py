@@ -1,4 +1,8 @@
-"""The interface of a training mode, and what the modes have in common."""
+"""The interface of a training mode, and what the modes have in common.
+
+Each step calls ``Mode.consume_gradients``. A round calls ``stage``, exchanges what was
+staged, and calls ``apply`` with the result.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -84,12 +88,14 @@ class Mode(ABC):
         return map(unsharded, self._parameters)
 
     def _write_parameters(self, values: list[Tensor]) -> None:
-        self._ranks.write(self._parameters, values)
+        self._ranks.copy_from_leader(self._parameters, values)
 
     def _stage_parameters(self) -> None:
         """Copies the parameters into the staging buffers."""
         pairs = zip_longest(self.staging, self._unsharded_parameters())
-        cpu_parallel.copy_all(pair for pair in pairs if pair[0] is not None)
+        cpu_parallel.copy_all(
+            (staged, value) for staged, value in pairs if staged is not None
+        )
 
 
 def squared_norm(chunk: Tensor) -> float:

@@ -41,8 +41,9 @@ class Gossip(Mode):
         return {}
 
     def apply(self, committed: Round, means: list[Tensor]) -> bool:
+        """Adds the neighbours' weighted differences, ``means``, to the parameters."""
         if self._ranks.from_leader(lambda: bool(means)):
-            self._ranks.add(self._parameters, means, self._remainders)
+            self._ranks.add_from_leader(self._parameters, means, self._remainders)
         return True
 
     def discard(self) -> None:

@@ -33,6 +33,7 @@ class GradientAveraging(Mode):
         self._accumulator.add(self.staging, samples, ends_round)
 
     def stage(self) -> dict[str, Any]:
+        """Stages the mean gradient. Returns its norm, and the hyperparameters."""
         self._accumulator.flush(self.staging)
         group_settings = [
             hyperparameters.read(group) for group in self._components.model.groups()
@@ -67,7 +68,7 @@ class GradientAveraging(Mode):
         gradients = [
             parameter.grad for parameter in compress(self._parameters, present)
         ]
-        self._ranks.write(gradients, compress(means, present))
+        self._ranks.copy_from_leader(gradients, compress(means, present))
         self._step_with(committed.reference.rule)
         return True
 

@@ -42,7 +42,8 @@ class OuterStep(Mode):
         return iter(self._anchor)
 
     def unallocated_bytes(self) -> int:
-        lacks_momentum = self._hyperparameters[1] and not self._momentum
+        _, outer_momentum = self._hyperparameters
+        lacks_momentum = outer_momentum and not self._momentum
         momentum = sum(a.nbytes for a in self._anchor) if lacks_momentum else 0
         return super().unallocated_bytes() + momentum
 
