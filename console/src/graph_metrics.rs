@@ -1,4 +1,6 @@
 //! Measures of a neighbour graph: how fast it mixes, how wide it is, and where it would break.
+//!
+//! Start at `GraphMetrics::of`.
 
 use nalgebra::DMatrix;
 use petgraph::algo::articulation_points::articulation_points;
@@ -77,6 +79,7 @@ impl GraphMetrics {
     }
 }
 
+/// The longest of the shortest paths, in edges. The graph must be connected.
 fn diameter(graph: &UnGraph<(), ()>) -> Option<usize> {
     let size = graph.node_count();
     // A complete graph would take the longest to search, and its diameter is known.

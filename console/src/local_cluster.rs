@@ -1,5 +1,7 @@
 //! A cluster of real agents on this machine's loopback, with all their files in one folder. `zwerm
 //! local` and the demo start and stop it.
+//!
+//! Start at `LocalCluster::up` and `down`.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, OpenOptions};
@@ -33,6 +35,7 @@ struct Config {
     set: Vec<String>,
 }
 
+/// A handle to such a cluster's folder. Its agents may have been started by another process.
 pub struct LocalCluster {
     dir: PathBuf,
 }
@@ -156,13 +159,14 @@ impl LocalCluster {
         self.state_dir(node).join("agent.log")
     }
 
-    /// A running agent holds the lock in its state folder.
+    /// Whether that node's agent runs, which is so while it holds the lock in its state folder.
     fn is_running(&self, node: usize) -> bool {
         File::open(self.state_dir(node).join(paths::LOCK))
             .is_ok_and(|lock| lock.try_lock_shared().is_err())
     }
 
-    /// `None` unless the agent is running: an old pid file may name another process by now.
+    /// The pid of a running agent. `None` for any other, whose old pid file may name another
+    /// process by now.
     fn pid(&self, node: usize) -> Option<Pid> {
         let text = fs::read_to_string(self.state_dir(node).join(paths::PID)).ok()?;
         let pid: i32 = text.trim().parse().ok()?;
@@ -208,7 +212,8 @@ impl LocalCluster {
         Ok(invitation.to_token())
     }
 
-    /// Runs the `zwermd` beside this program, or else the one on the PATH.
+    /// The command that starts one agent: the `zwermd` beside this program, or else the one on the
+    /// PATH.
     fn agent_command(&self, node: usize, address: &str, settings: &[String]) -> Result<Command> {
         let state_dir = self.state_dir(node);
         fs::create_dir_all(&state_dir)?;
@@ -274,6 +279,7 @@ impl LocalCluster {
         Ok(())
     }
 
+    /// Asks one agent, and fails unless it sees all `total` nodes as up.
     async fn check_sees_all(&self, node: usize, total: usize) -> Result<()> {
         let connection =
             Connection::open(Access::Socket(self.socket(node)), Subscription::StateOnly);
@@ -306,8 +312,8 @@ impl LocalCluster {
     }
 }
 
-/// Below the range that the kernel gives to outgoing connections, so that it is still free when a
-/// dead agent is started again.
+/// Picks a free loopback port. It is below the range that the kernel gives to outgoing connections,
+/// so that it is still free when a dead agent is started again.
 fn free_port(taken: &[u16]) -> Result<u16> {
     let is_free =
         |port: &u16| !taken.contains(port) && TcpListener::bind(("127.0.0.1", *port)).is_ok();

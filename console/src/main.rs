@@ -1,4 +1,8 @@
 //! `zwerm`: the console. With no command it opens the terminal UI; with one it is for scripts.
+//!
+//! Start at `Cli::run` in `cli`, which leads to one of the `commands` or to the `ui`. Both talk to
+//! agents through `client`, and turn an operator's wish into requests through `operation`.
+//! `docs/glossary.md` has the terms.
 
 mod cli;
 mod client;
@@ -35,6 +39,7 @@ fn main() -> ExitCode {
     })
 }
 
+/// Runs the command on a new async runtime, and returns its exit status.
 fn run(cli: Cli) -> anyhow::Result<ExitCode> {
     // The worker thread decodes what agents send, so that a large cluster never delays a key.
     let runtime = tokio::runtime::Builder::new_multi_thread()

@@ -1,5 +1,7 @@
 //! The options that every command takes, and what follows from them: which cluster to connect to,
 //! which theme to draw in, and whether to ask before doing harm.
+//!
+//! Most commands begin with `GlobalOptions::session`.
 
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
@@ -102,8 +104,9 @@ impl GlobalOptions {
             .or_else(|| path_from_env("ZWERM_CONTEXT"))
     }
 
-    /// Flags come first, then environment variables, then the default paths. Within each of these,
-    /// a context comes before a socket.
+    /// Chooses the context or the socket through which to reach the cluster. Flags come first, then
+    /// environment variables, then the default paths. Within each of these, a context comes before
+    /// a socket.
     fn access(&self) -> Result<Access> {
         let load = |path: PathBuf| {
             let mut context = Context::load(&path)?;

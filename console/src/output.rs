@@ -1,5 +1,8 @@
 //! What commands print. Data goes to standard output; progress, questions and errors go to standard
 //! error. Text from agents is cleaned of control characters.
+//!
+//! A command prints its result with `line` or `table`, or under `--json` with `document`. `note` is
+//! for everything else.
 
 use std::fmt::Display;
 use std::io::{IsTerminal, Write};
@@ -15,8 +18,8 @@ use zwerm_proto::{Failure, FailureKind};
 const SCHEMA: u32 = 1;
 /// The environment variable that is set for a command that the UI's `:` prompt runs.
 pub const FROM_PROMPT: &str = "ZWERM_FROM_PROMPT";
-/// Such a command asks a question as a line on standard error that starts with this character,
-/// which cleaned text never holds. It reads the answer from standard input.
+/// A command that the prompt runs asks a question as a line on standard error that starts with this
+/// character, which cleaned text never holds. It reads the answer from standard input.
 pub const QUESTION: char = '\x01';
 /// While the UI has the terminal, work that runs beside it must not write there.
 pub static UI_IS_OPEN: AtomicBool = AtomicBool::new(false);
@@ -78,7 +81,7 @@ pub fn piece(text: &str) {
     }
 }
 
-/// It is drawn only on a terminal.
+/// Makes a progress bar. It is drawn only on a terminal, and never while the UI is open.
 pub fn progress_bar() -> ProgressBar {
     if UI_IS_OPEN.load(Ordering::Relaxed) {
         return ProgressBar::hidden();
@@ -87,7 +90,7 @@ pub fn progress_bar() -> ProgressBar {
     ProgressBar::new(1).with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
 }
 
-/// `fraction` is from 0 to 1. If it is unknown, the bar stays empty.
+/// Updates the bar. `fraction` is from 0 to 1; if it is unknown, the bar stays empty.
 pub fn show_progress(bar: &ProgressBar, fraction: Option<f64>, text: &str) {
     const STEPS: u64 = 1_000;
     bar.set_length(STEPS);

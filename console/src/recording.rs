@@ -1,5 +1,7 @@
 //! Writing and playing recordings: all that a console received, as JSON Lines. `docs/monitoring.md`
 //! has the format.
+//!
+//! `Recorder::add` writes one. `Player::seek` and `advance` read one.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Seek, SeekFrom, Write};

@@ -1,4 +1,6 @@
 //! Colours and drawing characters. Colour only ever repeats what a word or a sign already says.
+//!
+//! `Theme::detect` chooses a theme, and `Theme::style` gives a `Tone` its colour.
 
 use ratatui::style::{Color, Modifier, Style};
 use ratatui::symbols::{bar, border};
@@ -32,6 +34,7 @@ pub enum Tone {
     Bad,
 }
 
+/// Which colours to draw in, and whether characters beyond ASCII may be used.
 #[derive(Clone, Copy)]
 pub struct Theme {
     pub palette: Palette,
@@ -70,7 +73,7 @@ pub struct HeatStyle {
 }
 
 impl Theme {
-    /// From `--theme` and `--ascii`, or else from the environment.
+    /// Chooses the theme from `--theme` and `--ascii`, or else from the environment.
     pub fn detect(palette: Option<Palette>, ascii: bool) -> Self {
         let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
         let locale = ["LC_ALL", "LC_CTYPE", "LANG"]
@@ -97,8 +100,8 @@ impl Theme {
         }
     }
 
-    /// A dark background gets the terminal's own colours. A light one gets darker ones, since
-    /// yellow and cyan are too pale on it.
+    /// The style of a tone. A dark background gets the terminal's own colours. A light one gets
+    /// darker ones, since yellow and cyan are too pale on it.
     pub fn style(self, tone: Tone) -> Style {
         let (on_dark, on_light) = match tone {
             Tone::Plain => return Style::new(),
@@ -115,7 +118,7 @@ impl Theme {
         }
     }
 
-    /// For a value at that fraction of a heatmap's scale.
+    /// The style of a heatmap's cell whose value is at that fraction of the scale.
     pub fn heat(self, fraction: f64) -> HeatStyle {
         let level = ((fraction * HEAT_COLOURS.len() as f64) as usize).min(HEAT_COLOURS.len() - 1);
         let shade = match level / 2 {

@@ -53,6 +53,7 @@ enum Command {
 }
 
 impl Cli {
+    /// Runs the command that was given, or with none opens the terminal UI.
     pub async fn run(self) -> Result<ExitCode> {
         let global = &self.global;
         match self.command {

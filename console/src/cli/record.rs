@@ -29,6 +29,7 @@ pub struct Record {
 }
 
 impl Record {
+    /// Appends each update from the agent to the file, until `--for` has passed or a signal comes.
     pub async fn run(self, global: &GlobalOptions) -> Result<()> {
         let path = &self.file;
         if path.metadata().is_ok_and(|file| file.len() > 0) {

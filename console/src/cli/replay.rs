@@ -40,6 +40,7 @@ fn parse_speed(text: &str) -> Result<f64, String> {
 }
 
 impl Replay {
+    /// Opens the recording in the UI. Without a terminal, or with `--json`, prints its timeline.
     pub async fn run(self, global: &GlobalOptions) -> Result<()> {
         let player = Player::open(&self.file)?;
         if ui::has_terminal() && !global.json {

@@ -30,6 +30,7 @@ pub struct Script {
 }
 
 impl Script {
+    /// Parses every line first, and then runs them in order until one fails.
     pub async fn run(self, global: &GlobalOptions) -> Result<ExitCode> {
         let path = &self.file;
         let location = |number: usize| format!("{}:{number}", path.display());
@@ -66,6 +67,7 @@ impl Script {
     }
 }
 
+/// Reads the script from a file, or for `-` from standard input.
 fn read(path: &Path) -> Result<String, Failure> {
     if path == Path::new("-") && output::is_from_prompt() {
         return Err(FailureKind::Usage.because("the prompt has no input to give: name a file"));
@@ -101,7 +103,7 @@ fn join_continued_lines(text: &str) -> Vec<(usize, String)> {
     joined
 }
 
-/// `None` for a line with no command.
+/// Parses one line as a `zwerm` command. Returns `None` if the line has no command.
 fn parse(line: &str) -> Result<Option<Cli>, Failure> {
     let invalid = |cause: &str| FailureKind::Usage.because(cause).hint("no command was run");
     let words = split_words(line).ok_or_else(|| invalid("a quote is not closed"))?;

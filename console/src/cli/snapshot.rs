@@ -42,6 +42,7 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
+    /// Loads the live cluster or a recording into a UI with no terminal, and prints its screen.
     pub async fn run(self, global: &GlobalOptions) -> Result<()> {
         let theme = global.theme().without_colour();
         let mut screenshot = Screenshot::new(theme, &self.view, self.filter.unwrap_or_default());

@@ -1,4 +1,6 @@
 //! The context file: one person's credential for one cluster, and the addresses of its agents.
+//!
+//! `Context::load` reads it, and `all_addresses` says where to dial.
 
 use std::collections::BTreeSet;
 use std::io::ErrorKind;
@@ -69,6 +71,7 @@ impl Context {
         })
     }
 
+    /// Reads and validates a context file.
     pub fn load(path: &Path) -> Result<Self> {
         Self::read(path).with_context(|| format!("cannot read the context {}", path.display()))
     }
@@ -97,6 +100,7 @@ impl Context {
         })
     }
 
+    /// Writes the file, readable only by its owner, in place of any that exists.
     pub fn save(&self) -> Result<()> {
         let identity = self.credential.identity();
         let file = ContextFile {
@@ -155,7 +159,8 @@ impl Context {
         }
     }
 
-    /// Empty if the file is missing, damaged, or of another cluster.
+    /// The addresses that `remember` has saved. There are none if their file is missing, damaged,
+    /// or of another cluster.
     fn remembered(&self) -> Vec<String> {
         let bytes = std::fs::read(self.agents_path()).unwrap_or_default();
         match serde_json::from_slice::<AgentsFile>(&bytes) {

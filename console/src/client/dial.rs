@@ -1,4 +1,6 @@
 //! Opens a byte stream to an agent: over TLS with a context's credential, or on its local socket.
+//!
+//! Start at `Access::connect`.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -73,6 +75,7 @@ impl Access {
             }
         }
     }
+    /// What a console with this access may command.
     pub(super) fn permission(&self) -> Permission {
         match self {
             Self::Context(context) => Permission::Role(context.credential.identity().role),
@@ -93,6 +96,7 @@ impl Access {
             },
         }
     }
+    /// Opens a stream to any of the context's agents, or to the one at the socket.
     pub(super) async fn connect(&self) -> Result<Transport, Failure> {
         match self {
             Self::Context(context) => {
@@ -114,6 +118,7 @@ pub fn new_command(request: AgentRequest) -> Command {
     }
 }
 
+/// Connects to an agent's local socket, and announces itself as a console.
 async fn open_socket(path: &Path) -> Result<Transport, Failure> {
     let description = format!("the agent at {}", path.display());
     let silent = || FailureKind::Unreachable.because(format!("{description} does not answer"));
@@ -131,7 +136,9 @@ async fn open_socket(path: &Path) -> Result<Transport, Failure> {
     })
 }
 
-/// Takes the first agent that answers, so a dead or frozen one costs only its head start.
+/// Dials all of the context's addresses, and returns the connection to the first agent that
+/// accepts, with its node's name. The attempts start `STAGGER` apart and overlap, so a dead or
+/// frozen agent costs only that delay.
 pub async fn dial_any(context: &Context) -> Result<(Lane, NodeName), Failure> {
     let addresses = context.all_addresses();
     let mut attempts: FuturesUnordered<_> = (addresses.iter().zip(0..))

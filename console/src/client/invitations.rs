@@ -36,7 +36,8 @@ pub fn add(context: &Context, invitation: &IssuedInvitation) -> io::Result<()> {
     file.sync_all()
 }
 
-/// Skips damaged lines, and those of another cluster that had the same context path.
+/// Returns the invitations in the log. It skips damaged lines, and those of another cluster that
+/// had the same context path.
 pub fn read(context: &Context) -> Vec<IssuedInvitation> {
     let text = files::read_long_text(&path(context), 64).unwrap_or_default();
     let authority = &context.credential.identity().authority;

@@ -1,5 +1,7 @@
 //! A request whose reply comes in parts, such as a model's tokens or an agent's log. It has a
 //! connection of its own, so dropping it ends the work on the agent.
+//!
+//! Make a `StreamRequest`, send it with `ReplyStream::open`, and read the parts with `next`.
 
 use std::time::Duration;
 
@@ -69,7 +71,8 @@ impl StreamRequest {
         }
     }
 
-    /// A direct connection outlasts the loss of any other agent. `None` if there can be none.
+    /// Tries to connect to the target node itself, so that the loss of another agent cannot end the
+    /// stream. Returns `None` if that is not possible.
     async fn dial_directly(&self, access: &Access) -> Option<Transport> {
         let Access::Context(context) = access else {
             return None;
@@ -81,6 +84,7 @@ impl StreamRequest {
     }
 }
 
+/// The connection on which the parts of one reply arrive.
 pub struct ReplyStream {
     stream: BufReader<Box<dyn ByteStream>>,
     encoding: Encoding,

@@ -1,4 +1,8 @@
-//! A connection as a command uses it: one step after another, each with a time limit.
+//! A connection as a command uses it: it sends requests and waits for their results, each time with
+//! a time limit.
+//!
+//! A command gets one from `Session::begin`, chooses its targets with `planner`, and sends with
+//! `send_all`.
 
 use std::time::Duration;
 
@@ -16,6 +20,7 @@ use crate::operation::{AgentRequest, Planner};
 /// How long a command waits for a result, or looks for another agent after losing its own.
 const TIMEOUT: Duration = Duration::from_secs(20);
 
+/// A connection, with the latest cluster state that it has received.
 pub struct Session {
     pub connection: Connection,
     /// It changes only in [`Self::next_cluster_state`] and [`Self::refresh`].
@@ -61,12 +66,13 @@ impl Session {
         Ok(())
     }
 
-    /// For requests that change something. Fails if this console may not.
+    /// Returns a planner for requests that change something. Fails if this console may not send
+    /// any.
     pub fn planner(&self) -> Result<Planner<'_>, Failure> {
         Planner::for_change(&self.cluster_state, self.connection.permission)
     }
 
-    /// For requests that only read.
+    /// Returns a planner for requests that only read.
     pub fn query_planner(&self) -> Result<Planner<'_>, Failure> {
         Planner::for_query(&self.cluster_state, self.connection.permission)
     }

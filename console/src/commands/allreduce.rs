@@ -101,6 +101,7 @@ impl Allreduce {
         }
     }
 
+    /// With `--run`, asks that run's trainers to average. Otherwise runs a job.
     pub async fn run(self, global: &GlobalOptions) -> Result<()> {
         let session = &mut global.session().await?;
         if self.run.is_none() {
@@ -114,6 +115,8 @@ impl Allreduce {
         send_and_print(global, session, &requests).await
     }
 
+    /// Starts the job for `--file` or `--probe`, and unless detached follows it to its end. It asks
+    /// before it overwrites a file.
     async fn run_job(self, global: &GlobalOptions, session: &mut Session) -> Result<()> {
         let in_place = self.file.as_ref().filter(|_| self.file == self.out);
         let is_allowed = global.yes || in_place.is_some();

@@ -1,5 +1,7 @@
 //! `zwerm doctor`: has each node test its routes to the others and its libtorch worker, and reports
 //! what is wrong.
+//!
+//! Start at `Doctor::run`. A *route* is the way from one node to another.
 
 use std::collections::BTreeMap;
 use std::process::ExitCode;
@@ -33,6 +35,8 @@ const MIN_OPEN_FILES: u64 = 4_096;
 pub struct Doctor {}
 
 impl Doctor {
+    /// Has the nodes run their tests, and prints the problems. The exit status says whether a check
+    /// failed.
     pub async fn run(self, global: &GlobalOptions) -> Result<ExitCode> {
         let session = global.session().await?;
         if session.connection.permission == Permission::ReadOnly {
@@ -87,6 +91,7 @@ async fn test_all_nodes(session: &Session) -> Vec<(&NodeName, Result<DoctorRepor
         .await
 }
 
+/// Has one node test its worker and its routes to `peers`, and returns its report.
 async fn test_node(
     session: &Session,
     node: &NodeName,
@@ -112,6 +117,7 @@ enum Verdict {
     Warning,
 }
 
+/// One check's failure or warning, in the form that `--json` prints.
 #[derive(Serialize)]
 struct Problem {
     check: &'static str,
@@ -142,7 +148,7 @@ impl Problems {
         });
     }
 
-    /// What needs no test: nodes that are down, clocks, versions and limits.
+    /// Adds the problems that need no test: nodes that are down, clocks, versions and limits.
     fn check_cluster_state(&mut self, cluster_state: &ClusterState) {
         for finding in diagnose(cluster_state) {
             let (check, verdict) = match finding.kind {
@@ -171,7 +177,7 @@ impl Problems {
         }
     }
 
-    /// Nodes whose worker fails for the same reason make one problem.
+    /// Adds the problems of libtorch workers. Nodes that fail for the same reason make one problem.
     fn check_workers(&mut self, reports: &[(&NodeName, DoctorReport)]) {
         let mut nodes_by_cause: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for (node, report) in reports {
@@ -198,7 +204,7 @@ impl Problems {
         }
     }
 
-    /// `routes` are the other nodes' attempts to reach the node `to`.
+    /// Adds the problems of reaching the node `to`. `routes` are the other nodes' attempts.
     fn check_routes(&mut self, to: &NodeName, routes: &[(&NodeName, &PathCheck)]) {
         let is_undialable =
             |route: &PathCheck| route.lanes.iter().all(|(_, failure)| failure.is_some());
@@ -258,7 +264,8 @@ impl Problems {
         }
     }
 
-    /// `nodes` and `routes` are how many were tested.
+    /// Prints the problems, and returns the exit status. `nodes` and `routes` are how many were
+    /// tested.
     fn print(self, global: &GlobalOptions, nodes: usize, routes: usize) -> ExitCode {
         let Self(mut problems) = self;
         problems.sort_by_key(|problem| !problem.failed);

@@ -30,6 +30,7 @@ pub struct Events {
 }
 
 impl Events {
+    /// Prints the recent events, and with `--follow` each new one.
     pub async fn run(self, global: &GlobalOptions) -> Result<()> {
         let mut connection = global.connection(Subscription::Events)?;
         let zone = TimeZone::system();

@@ -33,6 +33,7 @@ pub struct Evict {
 }
 
 impl Evict {
+    /// Sends an eviction for each member. It asks first if that would harm the run.
     pub async fn run(self, global: &GlobalOptions) -> Result<()> {
         let mut session = global.session().await?;
         let planner = session.planner()?;
@@ -51,8 +52,9 @@ impl Evict {
         send_and_print(global, &mut session, &requests).await
     }
 
-    /// The request usually goes to the member's own agent. But a run that lacks its quorum cannot
-    /// reach that agent, so then it goes to a node that is waiting for the member.
+    /// The request that evicts one member. It usually goes to the member's own agent. But a run
+    /// that lacks its quorum cannot reach that agent, so then it goes to a node that is waiting for
+    /// the member.
     fn request(&self, planner: &Planner, member: &MemberName) -> Result<AgentRequest, Failure> {
         let cluster_state = planner.cluster_state;
         let waiting = cluster_state
@@ -76,7 +78,7 @@ impl Evict {
         })
     }
 
-    /// A member counts if it is attached, or if it has vanished without leaving the run.
+    /// Fails unless the member is attached to the run, or has vanished without leaving it.
     fn check_is_member(
         &self,
         cluster_state: &ClusterState,

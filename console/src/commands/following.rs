@@ -1,5 +1,7 @@
 //! Starting a job on its nodes, and following it to its end. Each node reports its own *share* of
 //! the job as a `JobStatus`.
+//!
+//! A command calls `start`, and then `follow`.
 
 use std::time::{Duration, Instant};
 
@@ -130,7 +132,7 @@ pub fn unknown_job(cluster_state: &ClusterState, id: &JobId) -> Failure {
     FailureKind::Failed.because(text)
 }
 
-/// For `--detach`.
+/// Prints a job's id, which is all that `--detach` prints.
 pub fn print_id(global: &GlobalOptions, id: &JobId) {
     match global.json {
         true => output::document(json!({ "job": id })),

@@ -62,6 +62,7 @@ pub struct Generate {
 }
 
 impl Generate {
+    /// Sends the prompt to an entry node, and prints the tokens that it streams back.
     pub async fn run(self, global: &GlobalOptions) -> Result<()> {
         let generation = self.generation()?;
         let session = global.session().await?;
@@ -69,6 +70,7 @@ impl Generate {
         print_answer(global, session.stream(request).await?).await
     }
 
+    /// Builds and checks the request from the arguments. It reads standard input for `--prompt -`.
     fn generation(&self) -> Result<Generation> {
         let mut text = self.prompt.clone();
         if text == "-" {

@@ -90,6 +90,7 @@ impl Heat {
         }
     }
 
+    /// Probes the links if asked to, and then prints each chosen map.
     pub async fn run(self, global: &GlobalOptions) -> Result<()> {
         let mut session = global.session().await?;
         for name in &self.nodes {
@@ -114,6 +115,7 @@ impl Heat {
         Ok(())
     }
 
+    /// The maps that the arguments choose. The rounds have one map for each run.
     fn maps(&self, cluster_state: &ClusterState) -> Result<Vec<Heatmap>, Failure> {
         let mut nodes: Vec<_> = cluster_state.nodes.iter().collect();
         nodes.retain(|node| self.nodes.is_empty() || self.nodes.contains(&node.name));

@@ -221,6 +221,7 @@ impl Cancel {
         Self { id, dry_run: false }
     }
 
+    /// Cancels the job after a yes, waits until it has ended, and shows it.
     async fn run(self, global: &GlobalOptions, session: &mut Session) -> Result<()> {
         let requests = self.requests(&session.planner()?)?;
         if self.dry_run {

@@ -26,6 +26,7 @@ pub struct Logs {
 }
 
 impl Logs {
+    /// Streams the log from its agent, and prints the lines as they come.
     pub async fn run(self, global: &GlobalOptions) -> Result<()> {
         let session = global.session().await?;
         live_node_id(&session.cluster_state, &self.node)?;

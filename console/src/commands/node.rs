@@ -129,6 +129,8 @@ impl Drain {
         }
     }
 
+    /// Drains the node, and unless detached waits until it has no work. It asks first if the drain
+    /// would break something.
     async fn run(self, global: &GlobalOptions, session: &mut Session) -> Result<()> {
         let name = &self.node;
         if self.dry_run {
@@ -172,6 +174,7 @@ impl Drain {
         Ok(())
     }
 
+    /// For `--dry-run`: prints what the drain would do to each piece of the node's work.
     fn print_costs(&self, global: &GlobalOptions, cluster_state: &ClusterState) -> Result<()> {
         let name = &self.node;
         let costs = cluster_state.cost_of_draining(find_node(cluster_state, name)?);
@@ -281,7 +284,8 @@ impl Forget {
     }
 }
 
-/// Any agent can write the cluster's record of a node, so the node itself need not be up.
+/// The request that drains, resumes or forgets a node. It goes to any agent, since all can write
+/// the cluster's record of a node. So the node itself need not be up.
 fn change_node(
     planner: &Planner,
     node: &NodeName,

@@ -4,7 +4,6 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use zwerm_core::cluster::ModelName;
 
 /// A value parser for an enum of another crate, which cannot derive clap's `ValueEnum`.
-/// For the enums of other crates, which know nothing of clap.
 pub fn one_of<T: Copy + Send + Sync + 'static, const N: usize>(
     all: [T; N],
     name: fn(T) -> &'static str,

@@ -18,6 +18,7 @@ use crate::{output, show};
 pub struct Status {}
 
 impl Status {
+    /// Prints a line for the cluster and for each run and model, and then the findings.
     pub async fn run(self, global: &GlobalOptions) -> Result<ExitCode> {
         let cluster_state = global.session().await?.cluster_state;
         let findings = diagnose(&cluster_state);

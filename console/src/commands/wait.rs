@@ -48,6 +48,7 @@ fn parse_condition(text: &str) -> Result<Condition, String> {
 }
 
 impl Wait {
+    /// Waits for the condition. At the timeout it fails, and says what was still in the way.
     pub async fn run(self, global: &GlobalOptions) -> Result<()> {
         let connection = global.connection(Subscription::StateOnly)?;
         let mut obstacle = "no agent has answered".to_owned();
@@ -61,7 +62,8 @@ impl Wait {
         }
     }
 
-    /// Keeps `obstacle` up to date with why the condition does not hold, for the timeout's message.
+    /// Waits for the condition, with no time limit. It keeps in `obstacle` why the condition does
+    /// not hold yet, for the timeout's message.
     async fn wait(
         &self,
         global: &GlobalOptions,

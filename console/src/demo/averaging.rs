@@ -1,5 +1,7 @@
 //! The demo's two averaging runs. Each has a trainer on every agent, attached through its socket
 //! like any script. In each round a trainer makes new data, and checks every value of the mean.
+//!
+//! `Trainers::start` starts them, and `keep_training` is each one's loop.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -54,6 +56,7 @@ impl fmt::Display for CheckedRound {
     }
 }
 
+/// The trainers' tasks, and their reports of the rounds that they have checked.
 pub struct Trainers {
     tasks: JoinSet<Result<()>>,
     reports: mpsc::Receiver<CheckedRound>,
@@ -62,6 +65,7 @@ pub struct Trainers {
 }
 
 impl Trainers {
+    /// Starts a trainer for each of the two runs on each agent's socket.
     pub fn start(sockets: Vec<PathBuf>) -> Self {
         let (sender, reports) = mpsc::channel(2 * sockets.len());
         let all_attached = Arc::new(Barrier::new(2 * sockets.len()));
@@ -142,6 +146,7 @@ pub async fn pause_if_agent_lost(ended: Result<()>) -> Result<()> {
     })
 }
 
+/// Makes data, steps, checks the mean and pretends to compute, until an error ends it.
 async fn keep_training(
     mut trainer: Trainer,
     run: &'static str,

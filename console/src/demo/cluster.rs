@@ -16,6 +16,7 @@ use zwerm_core::cluster::NodeName;
 use crate::client::{Access, Connection, Context, Session, Subscription};
 use crate::local_cluster::LocalCluster;
 
+/// A local cluster that cannot outlive this process.
 pub struct DemoCluster {
     local: LocalCluster,
     /// The data root of all its agents.
@@ -29,6 +30,7 @@ pub struct DemoCluster {
 }
 
 impl DemoCluster {
+    /// Makes the folder, and starts the shell that will remove it. `start` starts the agents.
     pub fn new(nodes: u16) -> Result<Self> {
         let (cleaner_input, keep_folder) = io::pipe()?;
         let dir = tempfile::Builder::new()

@@ -1,4 +1,6 @@
 //! The demo's gossip run: two members on each agent fit one vector, each to data of its own.
+//!
+//! Start at `Members::start`.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -20,7 +22,7 @@ const ELEMENTS: usize = 50_000;
 /// How long a member pretends to compute between two rounds.
 const COMPUTE_TIME: Duration = Duration::from_millis(250);
 
-/// The spread is a measure of how far apart the members' models are.
+/// How far the run has come, and how its spread has fallen: how far apart the members' models are.
 #[derive(Serialize)]
 pub struct Progress {
     pub run: &'static str,
@@ -63,8 +65,9 @@ impl Members {
     }
 }
 
-/// Gradient descent on the squared distance from this member's data, with a falling learning rate.
-/// Only mixing makes the members agree, on the mean of all their data.
+/// Runs one member, on the vertex `rank`. It does gradient descent on the squared distance from its
+/// own data, with a falling learning rate. Only mixing makes the members agree, on the mean of all
+/// their data.
 async fn run_member(socket: PathBuf, run: RunName, rank: Vertex) -> Result<()> {
     let data: Vec<f32> = (0..ELEMENTS)
         .map(|_| rand::random_range(-1.0..1.0))

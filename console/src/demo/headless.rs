@@ -23,6 +23,7 @@ use crate::{output, show};
 /// How many rounds of the automatic run are shown.
 const ROUNDS: usize = 3;
 
+/// The running demo, as the checks need it.
 pub struct Headless<'a> {
     pub global: &'a GlobalOptions,
     pub cluster: &'a mut DemoCluster,
@@ -31,7 +32,8 @@ pub struct Headless<'a> {
 }
 
 impl Headless<'_> {
-    /// `no_training` says why no model is trained, if none is.
+    /// Checks each kind of work in turn, and then the loss of a node. `no_training` says why no
+    /// model is trained, if none is.
     pub async fn run(mut self, rendezvous: Rendezvous, no_training: Option<String>) -> Result<()> {
         let clients = count(rendezvous.clients, "client");
         self.print(format!(

@@ -39,7 +39,8 @@ pub struct Demo {
 }
 
 impl Demo {
-    /// `grammar` describes the command line, for completion at the UI's prompt.
+    /// Runs the demo: headless with a time limit, or under the UI. `grammar` describes the command
+    /// line, for completion at the UI's prompt.
     pub async fn run(self, global: &GlobalOptions, grammar: clap::Command) -> Result<()> {
         global.check_writable()?;
         if self.headless {

@@ -1,4 +1,6 @@
 //! The demo's served model: a copy of the checkpoint that its trainers write.
+//!
+//! Start at `serve_when_learnt`.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -67,8 +69,8 @@ async fn learnt_checkpoint(session: &mut Session, data: &Path) -> Result<PathBuf
     Ok(folder)
 }
 
-/// The trainers keep overwriting the checkpoint, so the servers get a copy. Each server holds one
-/// of the model's two blocks.
+/// Copies the checkpoint, which the trainers keep overwriting, and serves the copy as `model`. Each
+/// server holds one of the model's two blocks.
 async fn serve_copy(
     session: &mut Session,
     checkpoint: &Path,

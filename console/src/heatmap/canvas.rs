@@ -1,4 +1,6 @@
 //! Draws a heatmap as lines of text, with its axes and its legend.
+//!
+//! `Canvas::new` lays it out, and `lines` and `legend` draw it.
 
 use ratatui::style::{Style, Stylize};
 use ratatui::text::{Line, Span};
@@ -28,7 +30,8 @@ pub struct Canvas<'a> {
 }
 
 impl<'a> Canvas<'a> {
-    /// The size is that of the rows with their labels. The heading and the legend add a line each.
+    /// Lays the map out in that width and height, which are for the rows with their labels. The
+    /// heading and the legend add a line each.
     pub fn new(map: &'a Heatmap, theme: Theme, (width, height): (usize, usize)) -> Self {
         let widest = map.rows.iter().map(|(label, _)| label.width()).max();
         let is_binned = map.rows.len() > height;
@@ -146,6 +149,7 @@ impl<'a> Canvas<'a> {
         spans.into()
     }
 
+    /// One line of one cell: its fill, around its value or the cursor if it shows either.
     fn cell_spans(
         &self,
         (row, column): (usize, usize),

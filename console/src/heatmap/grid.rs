@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::{Cell, Heatmap, MapKind};
 
+/// A heatmap reduced to bins, each of which covers a rectangle of its cells.
 pub struct Grid {
     /// For each row of bins, the map's rows that it covers.
     pub rows: Vec<Range<usize>>,
@@ -15,6 +16,7 @@ pub struct Grid {
 }
 
 impl Grid {
+    /// Bins the map into at most `width` columns and `height` rows.
     pub fn new(map: &Heatmap, (width, height): (usize, usize)) -> Self {
         let (rows_a_bin, rows) = split(map.rows.len(), height);
         let (columns_a_bin, columns) = split(map.columns.len(), width);
@@ -40,6 +42,7 @@ impl Grid {
         }
     }
 
+    /// The worst cell in that bin, if it has any.
     pub fn get(&self, (row, column): (usize, usize)) -> Option<&Cell> {
         if column >= self.columns.len() {
             return None;

@@ -76,6 +76,7 @@ impl Cell {
     }
 }
 
+/// A labelled table of values. `links`, `traffic`, `time` and `rounds` each make one kind.
 pub struct Heatmap {
     pub kind: MapKind,
     pub title: String,
@@ -108,6 +109,7 @@ impl Heatmap {
         self.rows.iter().map(|(_, node)| node).zip(0..).collect()
     }
 
+    /// Node by node: each link's rate, as last probed.
     pub fn links(cluster_state: &ClusterState, nodes: &[&NodeInfo]) -> Self {
         let title = "Link rates as probed, from row to column";
         let map = Self::of_nodes(MapKind::Links, title, nodes);
@@ -137,6 +139,7 @@ impl Heatmap {
         Self { cells, ..map }
     }
 
+    /// Node by node: the rate at which each sends to each other now.
     pub fn traffic(nodes: &[&NodeInfo]) -> Self {
         let map = Self::of_nodes(MapKind::Traffic, "Traffic now, from row to column", nodes);
         let rows_by_node = map.rows_by_node();
@@ -162,6 +165,7 @@ impl Heatmap {
         Self { cells, ..map }
     }
 
+    /// Node by time: the rate at which each has sent and received.
     pub fn time(nodes: &[&NodeInfo]) -> Self {
         let mut map = Self::of_nodes(MapKind::Time, "Traffic by time, sent and received", nodes);
         let longest = nodes.iter().map(|node| node.throughput.length()).max();

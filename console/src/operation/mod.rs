@@ -1,5 +1,7 @@
 //! Operations: from what an operator wants ("cancel this run's steps") to the request for each
 //! agent. The shell and the UI's keys share this path.
+//!
+//! Start at the trait `Operation`.
 
 mod planner;
 mod shell_line;

@@ -1,4 +1,7 @@
 //! Chooses the nodes that an operation goes to, and checks that this console may command them.
+//!
+//! Start at `Planner::targets`. This has nothing to do with the planner that places a model's
+//! blocks.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -41,7 +44,8 @@ pub struct Planner<'a> {
 }
 
 impl<'a> Planner<'a> {
-    /// For an operation that changes something.
+    /// Makes a planner for an operation that changes something. Fails if this console may only
+    /// watch.
     pub fn for_change(
         cluster_state: &'a ClusterState,
         permission: Permission,
@@ -52,7 +56,8 @@ impl<'a> Planner<'a> {
         Self::for_query(cluster_state, permission)
     }
 
-    /// For an operation that only reads, which `--read-only` allows.
+    /// Makes a planner for an operation that only reads, which `--read-only` allows. Fails for a
+    /// role that may not command.
     pub fn for_query(
         cluster_state: &'a ClusterState,
         permission: Permission,

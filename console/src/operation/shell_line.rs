@@ -6,8 +6,8 @@ use serde_json::Value;
 use zwerm_core::cluster::{Duration, shell_word, show_size};
 use zwerm_proto::units::parse_size;
 
-/// `values` is the JSON object of the struct that `arguments` describes. Arguments that are absent
-/// or have their default value are left out.
+/// Returns the line `zwerm COMMAND ...` that would parse to `values`, the JSON object of the struct
+/// that `arguments` describes. Arguments that are absent or have their default value are left out.
 pub fn derive(command: &str, arguments: &clap::Command, values: &Value) -> String {
     let mut positionals = Vec::new();
     let mut options = Vec::new();

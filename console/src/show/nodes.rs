@@ -17,6 +17,7 @@ pub const NODE_COLUMNS: [&str; 9] = [
     "ADDRESS",
 ];
 
+/// A node's cells under `NODE_COLUMNS`.
 pub fn node_row(cluster_state: &ClusterState, node: &NodeInfo) -> [String; 9] {
     let readings = node.readings();
     let heard = node.silent_for.map(|ago| match ago.as_secs_f64() {

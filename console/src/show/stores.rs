@@ -8,6 +8,7 @@ use super::values::{or_dash, size};
 
 pub const STORE_COLUMNS: [&str; 6] = ["STORE", "HOME", "KEYS", "SIZE", "CLIENTS", "STATE"];
 
+/// A store's cells under `STORE_COLUMNS`.
 pub fn store_row(store: &StoreInfo) -> [String; 6] {
     let spec = &store.record.spec;
     let contents = store.contents();

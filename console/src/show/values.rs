@@ -5,6 +5,7 @@ use jiff::tz::TimeZone;
 
 pub use zwerm_core::cluster::show_size as size;
 
+/// The value as text, or `-` if it is unknown.
 pub fn or_dash(value: Option<impl ToString>) -> String {
     value.map_or("-".to_owned(), |value| value.to_string())
 }
@@ -40,7 +41,7 @@ pub fn figure(value: f64) -> String {
     }
 }
 
-/// `format` is as for `strftime`.
+/// A Unix time as text in that zone. `format` is as for `strftime`.
 pub fn time(unix_ms: i64, zone: &TimeZone, format: &str) -> String {
     let time = Timestamp::from_millisecond(unix_ms).unwrap_or_default();
     time.to_zoned_datetime(zone.clone())

@@ -1,5 +1,7 @@
 //! The UI's event loop. It passes input and agents' messages to the [`App`], carries out the
 //! effects, and draws at a pace that a slow link can take.
+//!
+//! `run` and `replay` set it up, and `EventLoop::run` is the loop.
 
 use std::sync::Arc;
 use std::time::Duration as StdDuration;
@@ -89,11 +91,13 @@ pub async fn replay(
     event_loop.run().await
 }
 
+/// Where the cluster's states and events come from.
 enum Source {
     Live(Box<Connection>),
     Recording(Box<Player>),
 }
 
+/// The app, and all the I/O that feeds it.
 struct EventLoop {
     app: App,
     source: Source,
@@ -118,6 +122,8 @@ impl EventLoop {
         }
     }
 
+    /// Takes over the terminal. Then, until the user quits: waits for a message, updates the app,
+    /// carries out the effect, and draws if a frame is due.
     async fn run(mut self) -> Result<()> {
         let mut quit_signals = quit_signals()?;
         let (mut screen, mut input) = Screen::enter()?;
@@ -202,6 +208,7 @@ impl EventLoop {
         Ok(())
     }
 
+    /// Does the I/O that the app has asked for. Requests and commands are ignored in a replay.
     fn carry_out(&mut self, effect: Effect) -> Result<(), Failure> {
         let app = &mut self.app;
         match (effect, &mut self.source) {

@@ -17,6 +17,7 @@ const WIDTH: u16 = 78;
 const HELP_WIDTH: u16 = 80;
 const ANSWERS: &str = "y: yes     any other key: No";
 
+/// What an overlay shows.
 pub enum Content {
     /// Its lines.
     Help(Vec<String>),

@@ -14,6 +14,7 @@ pub const KEY_HINTS: &[(&str, &str)] = &[
     ("/", "filter"),
 ];
 
+/// Where a replay stands. It reads no file: the event loop has the `Player` follow `at`.
 pub struct Playback {
     /// The time since the recording began.
     pub at: Duration,
@@ -43,7 +44,7 @@ impl Playback {
         }
     }
 
-    /// Returns whether the key is one of the replay's.
+    /// Pauses, seeks or changes the speed. Returns whether the key is one of the replay's.
     pub fn on_key(&mut self, key: char) -> bool {
         let long_seek = (self.length * 0.1).max(MIN_LONG_SEEK);
         match key {

@@ -1,5 +1,8 @@
 //! Filtering, sorting and selecting the rows of a view. Filters and sorts go by the text that the
 //! rows show.
+//!
+//! A view passes its items through `RowFilter::apply`, and keeps its selection with
+//! `move_selection`.
 
 use std::cmp::Ordering;
 

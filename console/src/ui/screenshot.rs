@@ -28,7 +28,7 @@ pub struct Screenshot {
 }
 
 impl Screenshot {
-    /// `view` is one of [`view_names`], and `filter` is as typed after `/`.
+    /// Makes a UI that shows `view`, one of [`view_names`]. `filter` is as typed after `/`.
     pub fn new(theme: Theme, view: &str, filter: String) -> Self {
         let shared = Shared::new(Permission::ReadOnly, theme, TimeZone::system());
         let mut app = App::new(shared, clap::Command::default());
@@ -39,12 +39,13 @@ impl Screenshot {
         Self { app }
     }
 
-    /// Returns false if the view does not show heatmaps.
+    /// Chooses which heatmap is shown. Returns false if the view does not show heatmaps.
     pub fn choose_heatmap(&mut self, kind: MapKind) -> bool {
         let App { tabs, shared, .. } = &mut self.app;
         tabs.select(&Subject::Heatmap(kind), shared) == Some(tabs.shown_index())
     }
 
+    /// Loads the state that the recording has at the time `at`, or at its end.
     pub fn load_recording(&mut self, mut player: Player, at: Duration) -> Result<(), Failure> {
         let at = at.min(player.length);
         self.app.shared.playback = Some(Playback::new(player.length, at, 1.0));
@@ -84,7 +85,7 @@ impl Screenshot {
         Ok(())
     }
 
-    /// `size` is the columns and the rows.
+    /// Draws the screen, and returns its lines. `size` is the columns and the rows.
     pub fn render(mut self, size: (u16, u16)) -> Vec<String> {
         render(&mut self.app, size)
     }

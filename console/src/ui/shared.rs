@@ -13,6 +13,7 @@ use super::timeline::Timeline;
 use crate::operation::{AgentRequest, Operation, Permission, Planner};
 use crate::theme::Theme;
 
+/// The app updates this, and views only read it.
 pub struct Shared {
     pub permission: Permission,
     pub theme: Theme,
@@ -80,11 +81,13 @@ impl Shared {
             .ok_or_else(|| FailureKind::Failed.because("there is no agent to send that to"))
     }
 
-    /// Fails if there is no agent, or this console may not change anything.
+    /// Returns a planner for the live cluster. Fails if there is no agent, or this console may not
+    /// change anything.
     pub fn planner(&self) -> Result<Planner<'_>, Failure> {
         Planner::for_change(self.live_cluster_state()?, self.permission)
     }
 
+    /// Chooses an operation's targets, without sending anything.
     pub fn plan(&self, operation: &impl Operation) -> Result<Plan, Failure> {
         Ok(Plan {
             requests: operation.requests(&self.planner()?)?,

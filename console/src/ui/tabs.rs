@@ -31,6 +31,7 @@ impl Tab {
     }
 }
 
+/// All views, and which of them is shown.
 pub struct Tabs {
     pub all: Vec<Tab>,
     /// The index of the tab that is shown.

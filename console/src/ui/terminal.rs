@@ -1,5 +1,7 @@
 //! Takes over the terminal, reads its input, and restores it: on return, on a panic, or on a
 //! hang-up.
+//!
+//! Start at `Screen::enter`.
 
 use std::io::{self, IsTerminal, Stdout};
 use std::mem::ManuallyDrop;
@@ -43,7 +45,8 @@ pub struct Screen {
 }
 
 impl Screen {
-    /// Also returns the terminal's input, which threads of its own read.
+    /// Takes over the terminal, and sets a panic hook that restores it. Also returns the terminal's
+    /// input, which threads of its own read.
     pub fn enter() -> Result<(Self, mpsc::Receiver<TerminalInput>)> {
         if !has_terminal() {
             let failure = Failure::usage("the terminal UI needs a terminal");
@@ -95,7 +98,7 @@ impl Drop for Screen {
     }
 }
 
-/// It cannot panic, and does no harm if it runs twice.
+/// Gives the terminal back to the shell. It cannot panic, and does no harm if it runs twice.
 fn restore() {
     UI_IS_OPEN.store(false, Ordering::Relaxed);
     disable_raw_mode().ok();
@@ -108,8 +111,8 @@ fn restore() {
     .ok();
 }
 
-/// `poll` reports a hang-up even if it is asked for no events, so this takes no input from the
-/// reading thread.
+/// Blocks until the terminal hangs up. `poll` reports that even if it is asked for no events, so
+/// this takes no input from the reading thread.
 fn await_hang_up() {
     let stdin = io::stdin();
     loop {

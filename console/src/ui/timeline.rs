@@ -20,6 +20,7 @@ pub struct TimelineEntry {
 pub struct Timeline(VecDeque<TimelineEntry>);
 
 impl Timeline {
+    /// Merges new events in by their times. Call `trim` afterwards, to bound the length.
     pub fn add(&mut self, mut events: Vec<Event>) {
         events.sort_by_key(|event| event.unix_ms);
         for event in events {
@@ -35,6 +36,7 @@ impl Timeline {
         self.0.iter().rev()
     }
 
+    /// Inserts one event, or adds its node to the observers of the same event.
     fn insert(&mut self, event: Event) {
         let index_after = |offset_ms: i64| {
             let unix_ms = event.unix_ms.saturating_add(offset_ms);

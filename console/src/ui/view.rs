@@ -38,7 +38,8 @@ pub trait View {
     /// The keys for the bottom line. The last ones are dropped on a narrow screen.
     fn key_hints(&self, context: &ViewContext) -> &'static [KeyHint];
 
-    /// It may note what it learns of the layout, such as how far a list can scroll.
+    /// Draws the view in `area`. It may note what it learns of the layout, such as how far a list
+    /// can scroll.
     fn draw(
         &mut self,
         frame: &mut Frame,
@@ -110,6 +111,7 @@ pub trait View {
         None
     }
 
+    /// Gets each part of the reply on the stream that `poll_stream` has opened.
     fn on_reply(&mut self, _reply: Reply, _context: &ViewContext) {}
 
     /// Called just before new events are added to `context.timeline`.

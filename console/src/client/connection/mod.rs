@@ -1,5 +1,9 @@
 //! The console's connection to one agent. A background task holds it, and moves to another agent
 //! when that one is lost.
+//!
+//! Start at `Connection::open`. Then `next` receives updates, and `send` queues a request. Each
+//! subscription has a random *mark*, which the agent repeats, so that updates for an earlier
+//! subscription can be dropped.
 
 mod task;
 
@@ -44,6 +48,7 @@ pub enum Subscription {
 }
 
 impl Subscription {
+    /// The request for this subscription, with a new mark.
     fn to_watch(self) -> Watch {
         Watch {
             events: self != Self::StateOnly,
@@ -80,6 +85,8 @@ pub struct Connection {
 }
 
 impl Connection {
+    /// Starts the task that connects and subscribes. It returns at once: a failure to connect
+    /// arrives as `Incoming::Lost`.
     pub fn open(access: Access, subscription: Subscription) -> Self {
         let access = Arc::new(access);
         let watch = subscription.to_watch();

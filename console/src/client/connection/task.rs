@@ -1,4 +1,6 @@
 //! The background task of a connection: it exchanges frames with one agent, and reconnects.
+//!
+//! Start at `ConnectionTask::run`. A *mark* is the random id of one subscription.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io;
@@ -22,6 +24,7 @@ use crate::client::dial::{Access, SILENCE_LIMIT, Transport};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(300);
 
+/// The state that outlasts the connection to any one agent.
 pub struct ConnectionTask {
     access: Arc<Access>,
     /// The latest subscription.
@@ -55,7 +58,8 @@ impl ConnectionTask {
         }
     }
 
-    /// Runs until every handle has been dropped.
+    /// Serves the connection through one agent after another, and reports each loss. It ends when
+    /// every handle has been dropped.
     pub async fn run(mut self) {
         loop {
             let Err(failure) = self.use_one_agent().await;

@@ -103,6 +103,7 @@ pub struct Revoke {
 }
 
 impl Revoke {
+    /// Finds the key, says who would be shut out, and after a yes has an agent revoke it.
     pub async fn run(self, global: &GlobalOptions) -> Result<()> {
         global.check_writable()?;
         let session = global.session().await?;
@@ -157,7 +158,7 @@ impl Revoke {
     }
 }
 
-/// Only an operator may revoke, and not the key that they are using.
+/// Fails unless this console is an operator's, and `key` is not its own key or invitation.
 fn check_may_revoke(session: &Session, key: &str) -> Result<(), Failure> {
     let connection = &session.connection;
     let (Access::Context(context), Permission::Role(Role::Operator)) =
@@ -174,8 +175,8 @@ fn check_may_revoke(session: &Session, key: &str) -> Result<(), Failure> {
     Ok(())
 }
 
-/// A node that is being revoked is not trusted to tell the others. So if the session goes through
-/// one of `revoked`, this moves to another node, if it can.
+/// Returns a session through a node that is not among `revoked`, if one can be reached. A node that
+/// is being revoked is not trusted to tell the others.
 async fn reconnect_avoiding(
     global: &GlobalOptions,
     session: Session,
@@ -218,6 +219,7 @@ struct Keys {
 }
 
 impl Keys {
+    /// Asks the connected agent for the roster, and adds the invitations in this context's log.
     async fn fetch(session: &Session) -> Result<Self, Failure> {
         let via = &session.cluster_state.via;
         let mut replies = session.stream_unsigned(via, Request::Holders).await?;
@@ -265,7 +267,7 @@ impl Keys {
         }
     }
 
-    /// In Unix milliseconds.
+    /// When an invitation expires, in Unix milliseconds. Only known if this context issued it.
     fn expiry(&self, invitation: &str) -> Option<i64> {
         Some(self.issued(invitation)?.expires_unix_ms)
     }

@@ -53,6 +53,7 @@ pub struct Init {
 }
 
 impl Init {
+    /// Makes the cluster's authority key, and writes its first context.
     fn run(self, global: &GlobalOptions) -> Result<()> {
         global.check_writable()?;
         check_addresses(&self.address)?;
@@ -107,6 +108,7 @@ impl From<RoleArgument> for Role {
 }
 
 impl Invite {
+    /// Signs an invitation, logs it, and prints its token.
     fn run(self, global: &GlobalOptions) -> Result<()> {
         global.check_writable()?;
         let context = Context::load(&global.context_path()?)?;
@@ -167,6 +169,7 @@ pub struct Join {
 }
 
 impl Join {
+    /// Makes a key from the token, presents it to an agent, and writes the context.
     async fn run(self, global: &GlobalOptions) -> Result<()> {
         global.check_writable()?;
         let invitation = Invitation::from_token(&self.token).map_err(Failure::from)?;
@@ -192,6 +195,7 @@ impl Join {
     }
 }
 
+/// Fails if an address cannot be dialled, or if there are too many for a token.
 fn check_addresses(addresses: &[String]) -> Result<(), Failure> {
     let is_wildcard = |address: &&String| {
         address.starts_with("0.0.0.0:") || address.starts_with("[::]:") || address.ends_with(":0")

@@ -20,7 +20,7 @@ pub struct Nodes {
 }
 
 impl Nodes {
-    /// `None` means this process, and an empty list all nodes.
+    /// The nodes to run on. `None` means this process, and an empty list all nodes.
     pub fn chosen(&self) -> Option<Vec<NodeName>> {
         match &self.named[..] {
             [] => None,
@@ -57,6 +57,7 @@ pub struct JobOptions {
 }
 
 impl JobOptions {
+    /// Combines these options with a task. Fails for `--detach` without `--node`.
     pub fn with_task(&self, task: Task) -> Result<Job, Failure> {
         let nodes = self.nodes.chosen();
         if nodes.is_none() && self.mode.detach {
@@ -89,7 +90,7 @@ pub fn if_target_exists(append: bool, replace: bool) -> Existing {
     }
 }
 
-/// Accepts only those names.
+/// A value parser for `--serializer`, which accepts only `names`.
 pub fn serializer_parser(
     names: &'static [&'static str],
 ) -> impl TypedValueParser<Value = Serializer> {

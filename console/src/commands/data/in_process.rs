@@ -35,6 +35,7 @@ pub async fn run(global: &GlobalOptions, task: Task, dry_run: bool) -> Result<()
     Ok(())
 }
 
+/// Runs the job on a thread of its own, and updates the bar until it ends or is cancelled.
 async fn run_with_progress(task: Task, dry_run: bool) -> Result<Report> {
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut terminate = signal(SignalKind::terminate())?;

@@ -1,5 +1,7 @@
 //! The subcommands of `zwerm data` that start a job. Each turns its arguments into a [`Job`], which
 //! then runs in this process, or with `--node` on agents.
+//!
+//! Start at `JobCommand::run`.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -44,6 +46,7 @@ pub enum JobCommand {
 }
 
 impl JobCommand {
+    /// Checks the subcommand's arguments, and turns them into a job.
     pub fn into_job(self) -> Result<Job, Failure> {
         match self {
             Self::Convert(command) => command.into_job(),
@@ -66,6 +69,7 @@ impl JobCommand {
         }
     }
 
+    /// Runs the job in this process, or on the nodes that the arguments name.
     pub async fn run(self, global: &GlobalOptions) -> Result<()> {
         if !matches!(self, Self::Verify(_)) {
             global.check_writable()?;
@@ -262,6 +266,8 @@ pub fn plan_job(
     Ok((id, to_each(targets, &Action::Data(job.into()))))
 }
 
+/// Starts the job on agents, and unless detached follows it and prints its result. For a dry run,
+/// it only asks each agent what it would do.
 async fn run_on_nodes(
     global: &GlobalOptions,
     task: Task,

@@ -139,7 +139,7 @@ impl List {
     }
 }
 
-/// With no nodes named, all that are up are asked.
+/// Sends a query to the named nodes, or else to all that are up, and prints their answers.
 async fn ask_and_print(global: &GlobalOptions, query: Query, nodes: &[NodeName]) -> Result<()> {
     let session = global.session().await?;
     if nodes.is_empty() {

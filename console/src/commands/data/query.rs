@@ -1,4 +1,6 @@
 //! Asking agents about their datasets. Such a query changes nothing, and starts no job.
+//!
+//! `query_requests` addresses a query to nodes, and `ask_each` sends it.
 
 use std::time::{Duration, Instant};
 

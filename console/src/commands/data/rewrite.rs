@@ -138,6 +138,7 @@ pub struct RewriteArguments {
 }
 
 impl RewriteArguments {
+    /// The settings that both commands share. The last path is the target.
     fn to_rewrite(&self) -> Result<Rewrite, Failure> {
         let Some((target, sources @ [_, ..])) = self.paths.split_last() else {
             return Err(Failure::usage("give a source, and then the target"));

@@ -1,4 +1,6 @@
 //! `zwerm graph`: set, show, list and clear the graph on which a run's members gossip.
+//!
+//! `set` and `clear` both make a `set_graph_request`, and send it with `send_and_settle`.
 
 mod report;
 
@@ -77,6 +79,7 @@ pub struct Set {
 }
 
 impl Set {
+    /// Sets the graph, and prints its metrics. It asks first if a member would have no vertex.
     async fn run(self, global: &GlobalOptions) -> Result<()> {
         let run = &self.run;
         let topology = self.topology()?;
@@ -123,6 +126,7 @@ impl Set {
         Ok(())
     }
 
+    /// The graph that the arguments describe: from a file, or of a generated kind.
     fn topology(&self) -> Result<Topology, Failure> {
         if let Some(path) = &self.file {
             return read_graph_file(path);
@@ -141,6 +145,7 @@ impl Set {
     }
 }
 
+/// Reads a list of edges, or an adjacency list if the file's name ends in `.adj`.
 fn read_graph_file(path: &Path) -> Result<Topology, Failure> {
     let invalid =
         |cause: &dyn std::fmt::Display| Failure::usage(format!("{}: {cause}", path.display()));

@@ -1,4 +1,6 @@
 //! A run's graph as text, as JSON, and as a file for other programs.
+//!
+//! Make a `Report`, and call `print_with_members`, `document` or `export`.
 
 use clap::ValueEnum;
 use serde_json::{Value, json};
@@ -97,6 +99,7 @@ impl<'a> Report<'a> {
         output::table(header, vertex_rows.chain(other_rows));
     }
 
+    /// The graph and its metrics, for `--json`.
     pub fn document(&self) -> Value {
         let (kind, file) = match &self.topology {
             Topology::Fixed { source, .. } => ("file".to_owned(), Some(source)),
@@ -127,6 +130,7 @@ impl<'a> Report<'a> {
         })
     }
 
+    /// As `document`, with the run's members and spread.
     pub fn document_with_members(&self) -> Value {
         let members = self.run.members.iter().map(|member| {
             let status = member.status;
@@ -155,6 +159,7 @@ impl<'a> Report<'a> {
         document
     }
 
+    /// Prints only the graph, in a format that other programs read.
     pub fn export(&self, format: ExportFormat) {
         let lines = match format {
             ExportFormat::Dot => self.dot_lines(),
@@ -219,6 +224,7 @@ impl<'a> Report<'a> {
         self.graph.vertices().any(|other| other == vertex) && occupant == Some(&member.status.id)
     }
 
+    /// One row of the table. A vertex may have no member, and a member no vertex.
     fn row(&self, vertex: Option<Vertex>, member: Option<&GraphMember>) -> [String; 7] {
         let live = member.filter(|member| !member.is_lost());
         let describe_edge = |from: Vertex, to: Vertex| match live.and_then(|live| live.edge_to(to))

@@ -204,6 +204,7 @@ impl Rebalance {
         Self { model }
     }
 
+    /// Asks for a new placement, waits until the servers have moved, and prints where they are.
     async fn run(self, global: &GlobalOptions) -> Result<()> {
         let mut session = global.session().await?;
         let requests = self.requests(&session.planner()?)?;
@@ -234,8 +235,9 @@ impl Rebalance {
         Ok(())
     }
 
-    /// `None` once the leader has planned, and every server that it told to move has moved.
-    /// `before` are the servers as they were before the request.
+    /// What the rebalance still waits for. `None` once the placement's leader has planned, and
+    /// every server that it told to move has moved. `before` are the servers as they were before
+    /// the request.
     fn pending(
         &self,
         cluster_state: &ClusterState,
@@ -294,6 +296,7 @@ pub struct Http {
 }
 
 impl Http {
+    /// Has the node open the endpoint, and prints its URL. With `--close`, has it close it.
     async fn run(self, global: &GlobalOptions) -> Result<()> {
         let key = self.api_key_file.as_deref().map(read_key).transpose()?;
         let mut session = global.session().await?;
@@ -325,6 +328,7 @@ impl Http {
     }
 }
 
+/// Reads an API key from a file, which must hold one word.
 fn read_key(path: &Path) -> Result<String, Failure> {
     let invalid = |cause: &dyn std::fmt::Display| {
         FailureKind::Usage.because(format!("cannot use the key in {}: {cause}", path.display()))

@@ -1,5 +1,7 @@
 //! `zwerm serve plan`: answers what-if questions about where servers' blocks would go, by Petals'
 //! rule or by our planner. It needs no cluster.
+//!
+//! `Plan::run` reads the file, and `answer` answers each `Question`.
 
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -29,7 +31,8 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// Prints nothing unless every question can be answered.
+    /// Reads the questions, and prints an answer to each. It prints nothing unless all can be
+    /// answered.
     pub fn run(self, global: &GlobalOptions) -> Result<(), Failure> {
         let answers = read(&self.file)
             .and_then(|text| answer_all(&text))
@@ -57,6 +60,7 @@ struct Question {
     balance_quality: Option<f64>,
 }
 
+/// A server as a question describes it. One with no `start` is yet to be placed.
 #[derive(Deserialize)]
 struct GivenServer {
     id: Option<Id>,
@@ -96,7 +100,8 @@ fn read(path: &Path) -> Result<String, String> {
     decode_text(&bytes)
 }
 
-/// `text` is a sequence of JSON values, each a question or an array of questions.
+/// Answers every question in `text`: a sequence of JSON values, each a question or an array of
+/// questions.
 fn answer_all(text: &str) -> Result<Vec<Value>, String> {
     let mut answers = Vec::new();
     let mut values = serde_json::Deserializer::from_str(text).into_iter::<Value>();
@@ -143,7 +148,8 @@ fn parse_question(question: Value) -> Result<Question, String> {
     serde_json::from_value(question).map_err(in_plain_words)
 }
 
-/// Unknown keys may be notes or earlier answers, so only one that looks like a typo is an error.
+/// Fails if a key looks like a typo of a `known` one. Other unknown keys may be notes or earlier
+/// answers.
 fn check_spelling(object: &Value, known: &[&str]) -> Result<(), String> {
     let Some(object) = object.as_object() else {
         return Ok(());
@@ -163,6 +169,7 @@ fn check_spelling(object: &Value, known: &[&str]) -> Result<(), String> {
     Ok(())
 }
 
+/// Checks one question, and answers it by the rule for its kind.
 fn answer(question: Question) -> Result<Value, String> {
     let Question {
         blocks, servers, ..

@@ -85,6 +85,7 @@ fn parse_device(text: &str) -> Result<String, String> {
 }
 
 impl Start {
+    /// Has the nodes start their servers, waits until those serve, and prints the model's status.
     pub async fn run(self, global: &GlobalOptions) -> Result<()> {
         let job = self.job();
         job.check().map_err(Failure::usage)?;
@@ -124,7 +125,8 @@ impl Start {
         }
     }
 
-    /// Blocks without a server are an error if the whole cluster was offered, and else a warning.
+    /// Checks that every block has a server. A lack of room is an error if the whole cluster was
+    /// offered. Any other hole is a warning.
     fn check_complete(&self, model: &ServedModel) -> Result<(), Failure> {
         let holes = list(model.holes());
         let offers_everything =
@@ -152,7 +154,8 @@ impl Start {
     }
 }
 
-/// The request for each named node. With none named, it goes to all that can take work.
+/// Builds the requests that start the job's servers: for each named node, or else for all that can
+/// take work.
 pub fn start_requests(
     planner: &Planner,
     job: &ServeJob,

@@ -69,6 +69,7 @@ pub struct Open {
 }
 
 impl Open {
+    /// Opens the store, and prints the variables and flags with which a job uses it.
     pub async fn run(self, global: &GlobalOptions, session: &mut Session) -> Result<()> {
         let spec = self.spec();
         spec.check().map_err(Failure::usage)?;
@@ -81,6 +82,7 @@ impl Open {
         Ok(())
     }
 
+    /// The store's settings: the arguments, with defaults for the rest.
     fn spec(&self) -> Spec {
         let default = Spec::new(self.name.clone(), self.home.clone());
         let mut on = self.on.clone();
@@ -100,6 +102,7 @@ impl Open {
     }
 }
 
+/// The request that opens a store. It goes to the store's home node.
 fn open_request(planner: &Planner, spec: Spec) -> Result<AgentRequest, Failure> {
     for node in &spec.on {
         find_node(planner.cluster_state, node)?;
@@ -112,7 +115,8 @@ fn open_request(planner: &Planner, spec: Spec) -> Result<AgentRequest, Failure> 
     })
 }
 
-/// Any agent can close a store, so this works even if its home is gone for good.
+/// The request that closes a store. It goes to any agent, so it works even if the store's home is
+/// gone for good.
 pub fn close_request(planner: &Planner, name: StoreName, id: u32) -> Result<AgentRequest, Failure> {
     Ok(AgentRequest {
         target: planner.any_target()?,
@@ -155,6 +159,7 @@ enum Readiness {
     Failed(Failure),
 }
 
+/// Whether the store's home and every endpoint on a live node can take clients yet.
 fn readiness(store: Option<StoreInfo>) -> Readiness {
     let Some(store) = store else {
         return Readiness::WaitsFor("the cluster to hear of it".to_owned());
@@ -222,6 +227,7 @@ pub async fn await_closed(session: &mut Session, id: u32) -> Result<(), Failure>
     }
 }
 
+/// Prints the store's endpoints, and how to point PyTorch, torchrun and CuPy at them.
 fn print_launch_help(global: &GlobalOptions, store: &StoreInfo) {
     let spec = &store.record.spec;
     if !spec.address.is_loopback() {

@@ -1,4 +1,6 @@
 //! `zwerm train start` and `stop`: the built-in trainer, which the agents run themselves.
+//!
+//! `Start::run` and `Stop::run` each send their requests, and wait in `await_trainers`.
 
 use std::collections::BTreeSet;
 use std::time::Instant;
@@ -56,6 +58,7 @@ pub struct Start {
 }
 
 impl Start {
+    /// Starts a trainer on each node, waits until all have started, and prints the run.
     pub async fn run(self, global: &GlobalOptions, session: &mut Session) -> Result<()> {
         let run = &self.trainers.run;
         let job = TrainingJob {
@@ -86,7 +89,9 @@ impl Start {
     }
 }
 
-/// A dataset whose path is the same on all nodes is divided among them by rank.
+/// Builds the requests that start a trainer: for each named node, or else for all that can take
+/// work. If the dataset's path is the same on all nodes, each gets a rank, and reads that share of
+/// it.
 pub fn start_requests(
     planner: &Planner,
     job: &TrainingJob,
@@ -111,8 +116,8 @@ pub fn start_requests(
     Ok(requests.collect())
 }
 
-/// If built-in trainers outnumbered a script's members in one run, the script's would be refused
-/// for having other tensors.
+/// Fails if a user's script is a member of the run. If built-in trainers outnumbered its members,
+/// those would be refused for having other tensors.
 fn check_no_script_uses(cluster_state: &ClusterState, run: &RunName) -> Result<(), Failure> {
     for node in cluster_state.live() {
         let has_member = node
@@ -144,6 +149,7 @@ pub struct Stop {
 }
 
 impl Stop {
+    /// Stops the run's built-in trainers, waits until they have ended, and prints the run.
     pub async fn run(self, global: &GlobalOptions, session: &mut Session) -> Result<()> {
         let run = &self.trainers.run;
         let mut targets = session.planner()?.targets(&self.trainers.nodes)?;

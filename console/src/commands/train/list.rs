@@ -1,5 +1,7 @@
 //! `zwerm train list`: the runs that train, the built-in trainers, and with `--all` the runs that
 //! have ended and the checkpoints.
+//!
+//! Start at `print_runs`.
 
 use clap::Args;
 use serde_json::{Value, json};
@@ -76,6 +78,7 @@ pub fn builtin_trainers<'a>(
         .filter(move |(_, trainer)| only.is_none_or(|only| trainer.run == *only))
 }
 
+/// All that is listed, gathered once for either JSON or tables.
 struct Listing<'a> {
     running: Vec<Run<'a>>,
     ended: Vec<(&'a RunName, &'a RunHistory)>,

@@ -55,6 +55,7 @@ pub struct Forget {
 }
 
 impl Forget {
+    /// After a yes, has every node that is up delete what it keeps of the run.
     async fn run(self, global: &GlobalOptions, session: &mut Session) -> Result<()> {
         let run = &self.run;
         let checkpoints = session.cluster_state.checkpoints();
@@ -91,6 +92,8 @@ impl Forget {
         Ok(())
     }
 
+    /// One request for each node that is up. Fails if the run still trains, except with
+    /// `--set-aside`.
     fn requests(&self, planner: &Planner) -> Result<Vec<AgentRequest>, Failure> {
         let runs = planner.cluster_state.runs();
         let is_running = runs

@@ -1,4 +1,6 @@
 //! Gathers what the agents remember of runs, including those that have no members any more.
+//!
+//! Start at `fetch`.
 
 use std::collections::BTreeMap;
 
@@ -40,6 +42,7 @@ impl RunHistory {
         self.samples.iter().rev().find_map(|sample| sample.loss)
     }
 
+    /// Merges the agents' records of one run. Only its newest history counts.
     fn merge(records: &[PastRun]) -> Self {
         let tip = latest(records.iter().map(|record| &record.tip))
             .cloned()
@@ -64,7 +67,8 @@ impl RunHistory {
     }
 }
 
-/// Asks every node that is up. For one that does not answer, it prints a warning.
+/// Returns each run that has trained, from the records and checkpoints of all nodes that are up.
+/// For a node that does not answer, it prints a warning.
 pub async fn fetch(session: &Session) -> PastRuns {
     let mut records = Vec::new();
     let asking = session

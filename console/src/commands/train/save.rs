@@ -44,6 +44,7 @@ pub struct Save {
 }
 
 impl Save {
+    /// Chooses a checkpoint, and writes its model on the given node, or else downloads it.
     pub async fn run(self, global: &GlobalOptions, session: &Session) -> Result<()> {
         let Self { run, dir, node, .. } = &self;
         if node.is_none() && ModelFolder::holds_model(Path::new(dir)) {
@@ -79,7 +80,8 @@ impl Save {
         Ok(())
     }
 
-    /// The checkpoint to save, and a node that holds it.
+    /// Returns the checkpoint to save, and a node that holds it. By default it has a trainer write
+    /// a fresh one, if the run has any. Otherwise it takes the newest that the agents keep.
     async fn choose_checkpoint(&self, session: &Session) -> Result<(Checkpoint, NodeName)> {
         let run = &self.run;
         if !self.checkpoint

@@ -1,5 +1,7 @@
 //! Delivers alarms to a shell command or a webhook. Text from nodes reaches the command only as
 //! input and environment variables, never as part of its line.
+//!
+//! `Delivery::start` starts the threads, and `send` gives each an alarm.
 
 use std::io::{Seek, Write};
 use std::os::unix::process::CommandExt;
@@ -39,6 +41,8 @@ impl Delivery {
         }
     }
 
+    /// Queues an alarm for each receiver. It never waits: a full queue drops the alarm, with a
+    /// warning.
     pub fn send(&self, alarm: &Value) {
         for queue in &self.queues {
             if queue.try_send(alarm.clone()).is_err() {
@@ -50,6 +54,7 @@ impl Delivery {
     }
 }
 
+/// Starts a thread that calls `deliver` for each queued alarm, and returns its queue.
 fn spawn_receiver(target: String, deliver: fn(&str, &Value)) -> SyncSender<Value> {
     let (queue, alarms) = mpsc::sync_channel(MAX_QUEUED);
     std::thread::spawn(move || {
@@ -60,13 +65,15 @@ fn spawn_receiver(target: String, deliver: fn(&str, &Value)) -> SyncSender<Value
     queue
 }
 
-/// A command that fails is not run again, since it may have done half its work.
+/// Runs the shell command for an alarm. One that fails is not run again, since it may have done
+/// half its work.
 fn run_once(line: &str, alarm: &Value) {
     if let Err(error) = execute(line, alarm) {
         output::note(format!("warning: the command for an alarm failed: {error}"));
     }
 }
 
+/// Posts an alarm to the webhook, and retries with backoff until it is accepted or refused.
 fn post_until_answered(url: &str, alarm: &Value) {
     let mut backoff = FIRST_BACKOFF;
     loop {
@@ -91,6 +98,8 @@ fn is_temporary(status: StatusCode) -> bool {
         || [StatusCode::REQUEST_TIMEOUT, StatusCode::TOO_MANY_REQUESTS].contains(&status)
 }
 
+/// Runs `line` with sh, with the alarm as its input and in its environment. It is killed after
+/// `LIMIT`.
 fn execute(line: &str, alarm: &Value) -> Result<()> {
     let mut input = tempfile::tempfile()?;
     writeln!(input, "{alarm}")?;

@@ -53,6 +53,8 @@ fn parse_url(text: &str) -> Result<String, String> {
 }
 
 impl Watch {
+    /// Gives each update to the `Tracker`, and prints and delivers the alarms that it raises, for
+    /// ever.
     pub async fn run(self, global: &GlobalOptions) -> Result<()> {
         let mut connection = global.connection(Subscription::StateOnly)?;
         let began = Instant::now();

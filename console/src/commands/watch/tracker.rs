@@ -1,4 +1,6 @@
 //! Decides which changes raise an alarm: each one once, and none that is over in a moment.
+//!
+//! Start at `Tracker::on_findings`. All times are counted from the start of the watch.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,6 +13,7 @@ const CLEAR_AFTER: Duration = Duration::from_secs(3);
 /// Moving to another agent takes a moment, so a shorter outage is never an alarm.
 const MIN_OUTAGE: Duration = Duration::from_secs(1);
 
+/// A change that is worth telling someone.
 pub enum Alarm {
     Opened(Finding),
     Cleared(Finding),
@@ -59,6 +62,7 @@ struct Outage {
     has_raised: bool,
 }
 
+/// Remembers the open findings and any outage, and which of them have raised an alarm.
 pub struct Tracker {
     /// How long something must last before it raises an alarm.
     min_duration: Duration,
@@ -78,7 +82,8 @@ impl Tracker {
         }
     }
 
-    /// Call it each time that no agent could be reached.
+    /// Records that no agent could be reached. Returns an alarm once, when that has lasted long
+    /// enough.
     pub fn on_lost(&mut self, now: Duration, failure: Failure) -> Option<Alarm> {
         let outage = self.outage.get_or_insert(Outage {
             since: now,
@@ -91,7 +96,7 @@ impl Tracker {
         Some(Alarm::Unreachable(failure))
     }
 
-    /// Call it with the findings of each new cluster state.
+    /// Takes the findings of a new cluster state, and returns the alarms that are due.
     pub fn on_findings(&mut self, now: Duration, findings: Vec<Finding>) -> Vec<Alarm> {
         let mut alarms = Vec::new();
         let outage = self.outage.take();

@@ -22,6 +22,8 @@ use crate::ui::widgets::{Text, lines, plain, severity_mark, text_field};
 const GLOBAL_KEY_HINTS: &[KeyHint] = &[(":", "command"), ("?", "help"), ("q", "quit")];
 
 impl App {
+    /// Draws the whole screen: the header, the tabs, the shown view, any overlay, and the bottom
+    /// line.
     pub fn draw(&mut self, frame: &mut Frame) {
         let one_line = Constraint::Length(1);
         let [header, tabs, body, footer] =
@@ -45,7 +47,8 @@ impl App {
         self.draw_footer(frame, footer);
     }
 
-    /// What is being typed, or else a notice, or else the keys.
+    /// Draws the bottom line: what is being typed, or else a notice, or why the agent is lost, or
+    /// the keys.
     fn draw_footer(&self, frame: &mut Frame, area: Rect) {
         let theme = self.shared.theme;
         if let Some(input) = &self.prompt.input {
@@ -63,6 +66,7 @@ impl App {
         }
     }
 
+    /// As many hints for the present keys as fit in `width`.
     fn key_hints(&self, width: usize) -> Line<'static> {
         let tab = self.tabs.shown();
         let of_view = tab.view.key_hints(&tab.context(&self.shared));
@@ -89,6 +93,7 @@ impl App {
     }
 }
 
+/// Draws the top line: the cluster, the state of the connection, and the clock.
 fn draw_header(frame: &mut Frame, area: Rect, shared: &Shared, counts_findings: bool) {
     let theme = shared.theme;
     let mut items = Vec::new();
@@ -145,7 +150,7 @@ fn playback_state(playback: &Playback) -> String {
     format!("REPLAY {at} of {length}, {state}")
 }
 
-/// Takes the first form that fits: with margins, without, and with short titles.
+/// Draws the row of tabs in the first form that fits: with margins, without, or with short titles.
 fn draw_tabs(frame: &mut Frame, area: Rect, tabs: &Tabs) {
     let tab_line = |has_margins: bool, is_short: bool| {
         let mut line = Line::default();

@@ -25,6 +25,8 @@ a, p, s      ask the run to average; test with an all-reduce; shuffle
 q            quit";
 
 impl App {
+    /// Handles one key. It goes to the text field that is being typed in, or else to the overlay,
+    /// or else to the view.
     pub(super) fn on_key(&mut self, key: KeyEvent) -> Effect {
         // A slow link delivers Esc together with the next key. The two then read as Alt+key.
         if key.modifiers.contains(KeyModifiers::ALT) {
@@ -69,6 +71,7 @@ impl App {
         }
     }
 
+    /// Gives a key to the text field with the focus: the prompt, the filter, or one of the view's.
     fn on_typed_key(&mut self, key: KeyEvent) -> Effect {
         if self.prompt.input.is_some() {
             return match self.prompt.on_key(key, self.shared.cluster_state.as_ref()) {
@@ -112,7 +115,8 @@ impl App {
         Effect::None
     }
 
-    /// The overlay has been taken out of `self`. It is put back unless the key closes it.
+    /// Handles a key while an overlay is open. The overlay has been taken out of `self`, and is put
+    /// back unless the key closes it.
     fn on_overlay_key(&mut self, mut overlay: Overlay, key: KeyCode) -> Effect {
         let is_yes = matches!(key, KeyCode::Char('y' | 'Y'));
         match &mut overlay.content {
@@ -170,6 +174,7 @@ impl App {
         self.apply(result)
     }
 
+    /// Handles the keys that work in every view, after the view has ignored one.
     fn on_global_key(&mut self, key: KeyCode) -> KeyResult {
         let shared = &self.shared;
         let tab = self.tabs.shown();

@@ -1,5 +1,7 @@
 //! The whole screen's state, and how each [`Message`] changes it. What needs I/O is returned as an
 //! [`Effect`], for the event loop to carry out.
+//!
+//! Start at `App::update`.
 
 mod draw;
 mod keys;
@@ -81,7 +83,7 @@ pub struct App {
 }
 
 impl App {
-    /// `grammar` describes the command line, for completion at the prompt.
+    /// The UI at its start. `grammar` describes the command line, for completion at the prompt.
     pub fn new(shared: Shared, grammar: clap::Command) -> Self {
         Self {
             shared,
@@ -93,6 +95,7 @@ impl App {
         }
     }
 
+    /// Applies one message to the state, and returns what the event loop is to do.
     pub fn update(&mut self, message: Message) -> Effect {
         match message {
             Message::Time { now, clock } => {
@@ -194,6 +197,7 @@ impl App {
         self.prompt.input.is_some() || self.is_typing_filter || self.tabs.shown().view.is_typing()
     }
 
+    /// Diagnoses the new state, and puts the selection back on a row that exists.
     fn on_new_cluster_state(&mut self) {
         let shared = &mut self.shared;
         shared.findings = shared.cluster_state.iter().flat_map(diagnose).collect();

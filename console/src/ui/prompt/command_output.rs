@@ -16,6 +16,7 @@ pub enum CommandEvent {
     Exited(Result<(), String>),
 }
 
+/// A command's last lines, its open question and its result, for the overlay to show.
 pub struct CommandOutput {
     /// The command's line, without `zwerm`.
     pub command: String,
@@ -36,6 +37,7 @@ impl CommandOutput {
         }
     }
 
+    /// Records what the command has just done.
     pub fn add(&mut self, event: CommandEvent) {
         match event {
             CommandEvent::Printed(bytes) => self.append(&bytes),

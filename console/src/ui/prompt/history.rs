@@ -9,6 +9,7 @@ fn path() -> Option<PathBuf> {
     Some(state_dir.parent()?.join("console.history"))
 }
 
+/// Returns the saved lines, oldest first, or none if the file cannot be read.
 pub fn load() -> Vec<String> {
     let text = path()
         .and_then(|path| std::fs::read_to_string(path).ok())
@@ -16,7 +17,8 @@ pub fn load() -> Vec<String> {
     text.lines().map(str::to_owned).collect()
 }
 
-/// Writes in the background, so that a slow disk cannot hold up the screen.
+/// Replaces the saved lines. It writes in the background, so that a slow disk cannot hold up the
+/// screen.
 pub fn save(lines: &[String]) {
     let Some(path) = path() else { return };
     let text: String = lines.iter().map(|line| format!("{line}\n")).collect();

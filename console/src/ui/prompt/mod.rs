@@ -1,4 +1,6 @@
 //! The `:` prompt, at which any `zwerm` command can be typed: its line, with completion and recall.
+//!
+//! Start at `Prompt::on_key`. A line that is entered runs as a `Subprocess`.
 
 mod command_output;
 mod completion;
@@ -55,7 +57,7 @@ impl Prompt {
         self.choices.clear();
     }
 
-    /// A key while the prompt is open. Enter closes it, and returns the line.
+    /// Edits, completes or recalls the line. Enter closes the prompt, and returns the line.
     pub fn on_key(
         &mut self,
         key: KeyEvent,

@@ -17,7 +17,8 @@ use crate::theme::Theme;
 /// How often to check for the exit of a process that has closed its output.
 const EXIT_POLL: Duration = Duration::from_millis(10);
 
-/// Dropping it kills the process, as Ctrl-C would in a shell. A job that it follows goes on.
+/// A running command of the prompt. Dropping it kills the process, as Ctrl-C would in a shell. A
+/// job that it follows goes on.
 pub struct Subprocess {
     child: io::Result<Child>,
     events: mpsc::Receiver<CommandEvent>,
@@ -25,7 +26,8 @@ pub struct Subprocess {
 }
 
 impl Subprocess {
-    /// The command gets the same cluster and permission as that connection.
+    /// Starts `zwerm` with `words`, and threads that forward its output. It gets the same cluster
+    /// and permission as `connection`. A failure to start comes from `next`.
     pub fn start(connection: &Connection, theme: Theme, words: &[String]) -> Self {
         // This path works even if the program's file has been replaced since it started.
         let mut child = Command::new("/proc/self/exe")

@@ -28,6 +28,7 @@ pub fn table_rows(area: Rect) -> usize {
     usize::from(area.height).saturating_sub(1)
 }
 
+/// The columns and items of a table, made anew for each frame.
 pub struct Table<'a, T, const N: usize> {
     pub columns: [Column; N],
     pub items: &'a [T],
@@ -36,7 +37,8 @@ pub struct Table<'a, T, const N: usize> {
 }
 
 impl<T, const N: usize> Table<'_, T, N> {
-    /// `row` gives an item's cells. It is called only for the rows that can be seen.
+    /// Draws the table, scrolled so that the selected item can be seen. `row` gives an item's
+    /// cells, and is called only for those on screen.
     pub fn draw(&self, frame: &mut Frame, area: Rect, theme: Theme, row: impl Fn(&T) -> [Text; N]) {
         let first = (self.selected.unwrap_or(0) + 1).saturating_sub(table_rows(area));
         self.draw_from(first, frame, area, theme, row);

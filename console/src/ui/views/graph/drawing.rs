@@ -40,6 +40,7 @@ pub fn title(scene: &Scene) -> String {
     }
 }
 
+/// Draws the edges, and over them each vertex's label.
 pub fn draw(frame: &mut Frame, area: Rect, scene: &Scene) {
     if area.width <= LABEL_WIDTH || area.height < 2 {
         return;
@@ -90,6 +91,7 @@ impl Stroke {
     }
 }
 
+/// Draws each edge as a line, whose stroke shows its traffic.
 fn draw_edges(frame: &mut Frame, area: Rect, scene: &Scene, positions: &BTreeMap<Vertex, Point>) {
     let theme = scene.theme;
     // A Braille character has 2 by 4 dots. The canvas counts dots from the bottom left.

@@ -20,6 +20,7 @@ const LABEL_WIDTH: usize = 4;
 const MAX_MARKS: usize = 8;
 const MAX_CELL_WIDTH: usize = 4;
 
+/// The graph's vertices in groups, sized so that a row for each group fits the room.
 struct Matrix {
     vertices: Vec<Vertex>,
     /// The number of vertices in a group.
@@ -86,7 +87,8 @@ impl Matrix {
     }
 }
 
-/// For edges with no traffic, and then for each quarter of the highest rate.
+/// The characters of a cell: for edges with no traffic, and then for each quarter of the highest
+/// rate.
 fn shades(scene: &Scene) -> [&'static str; 5] {
     match scene.theme.unicode {
         true => ["·", "░", "▒", "▓", "█"],
@@ -105,6 +107,7 @@ pub fn title(scene: &Scene, room: Rect) -> String {
     format!("Matrix, {} a row: {traffic}", matrix.group_size)
 }
 
+/// Draws the heading, and for each group its label, its vertices' marks and its row of cells.
 pub fn draw(frame: &mut Frame, area: Rect, scene: &Scene) {
     let matrix = Matrix::new(scene, area);
     let theme = scene.theme;

@@ -14,7 +14,8 @@ use crate::ui::widgets::{Text, lines, panel, plain, wrap_toned};
 /// The width of the columns for an edge's weight and rate.
 const FIGURES_WIDTH: usize = 17;
 
-/// `cut_vertices` are those whose loss would split the graph.
+/// Draws the selected member's state, and under it a row for each edge. `cut_vertices` are those
+/// whose loss would split the graph.
 pub fn draw(frame: &mut Frame, area: Rect, scene: &Scene, cut_vertices: &[Vertex]) {
     let theme = scene.theme;
     let Some(vertex) = scene.selected else {
@@ -73,6 +74,7 @@ pub fn draw(frame: &mut Frame, area: Rect, scene: &Scene, cut_vertices: &[Vertex
     lines(frame, inside, theme, &texts);
 }
 
+/// The lines about the member itself: its state, its round, and what it has sent.
 fn describe(scene: &Scene, vertex: Vertex, member: &GraphMember) -> Vec<Text> {
     let status = member.status;
     let (mark, lag) = scene.marks[&vertex];

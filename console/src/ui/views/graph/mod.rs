@@ -1,4 +1,7 @@
 //! The Graph view: a run's neighbour graph, how far apart its models are, and one member's edges.
+//!
+//! Start at `GraphView::draw`, which builds a `Scene`, and gives it to `drawing` or `matrix`, and
+//! to `member`.
 
 mod drawing;
 mod matrix;
@@ -51,7 +54,7 @@ struct MeasuredGraph {
 }
 
 impl MeasuredGraph {
-    /// Reuses the metrics of `earlier` if they still hold.
+    /// Measures the run's graph, or reuses the metrics of `earlier` if they still hold.
     fn new(run: &RunGraph, earlier: Option<Self>) -> Self {
         let graph = run.graph();
         let working = run.working(&graph);

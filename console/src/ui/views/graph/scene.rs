@@ -78,6 +78,7 @@ pub struct Scene<'a> {
 }
 
 impl<'a> Scene<'a> {
+    /// Works out each vertex's mark and each edge's rate, from the run's members.
     pub fn new(
         run: &'a RunGraph<'a>,
         graph: &'a Graph,

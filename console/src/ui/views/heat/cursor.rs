@@ -27,6 +27,8 @@ impl Cursor {
         }
     }
 
+    /// Moves the cursor down and to the right, or back if negative. It steps over a node's link to
+    /// itself.
     pub fn shift(&mut self, down: isize, right: isize, kind: MapKind, grid: &Grid) {
         let columns = grid.columns.len();
         let row = step(self.row, down, grid.rows.len());

@@ -1,4 +1,6 @@
 //! The Heat view: one heatmap, with its legend and the value under a cursor.
+//!
+//! Start at `HeatView::draw`. The maps themselves are made and drawn in `crate::heatmap`.
 
 mod cursor;
 #[cfg(test)]
@@ -67,6 +69,7 @@ impl Default for HeatView {
 }
 
 impl HeatView {
+    /// The chosen map: from the cache, unless anything that it is made from has changed.
     fn map(&mut self, context: &ViewContext, cluster_state: &ClusterState) -> Rc<Heatmap> {
         let key = CacheKey {
             choice: self.choice.clone(),
@@ -121,6 +124,7 @@ impl MapChoice {
         Some(run.name) == self.run.as_ref()
     }
 
+    /// Makes the chosen map, of the nodes that the filter lets through.
     fn make_map(&self, context: &ViewContext, cluster_state: &ClusterState) -> Heatmap {
         let mut nodes: Vec<_> = cluster_state.nodes.iter().collect();
         if context.filter.hides_rows() {

@@ -1,5 +1,8 @@
 //! The lower half of the Jobs view: one node's datasets, the selected one's files, and its first
 //! records.
+//!
+//! The view sends each `Browser::next_query`, and puts its answer in the cache. The `draw_` methods
+//! show what the cache has.
 
 use ratatui::Frame;
 use ratatui::layout::Rect;
@@ -32,7 +35,8 @@ pub struct Browser {
 }
 
 impl Browser {
-    /// After the last node it selects none, which `move_selections` turns into the first.
+    /// Selects the next node. After the last it selects none, which `move_selections` turns into
+    /// the first.
     pub fn next_node(&mut self, shared: &Shared) {
         let nodes = shared
             .cluster_state
@@ -44,6 +48,7 @@ impl Browser {
         self.node = from_selected.nth(1).cloned();
     }
 
+    /// Moves in the datasets and in the files, and puts each selection on a row that exists.
     pub fn move_selections(
         &mut self,
         by_datasets: isize,
@@ -70,7 +75,8 @@ impl Browser {
         ))
     }
 
-    /// A job that has ended may have changed the node's datasets.
+    /// Expires the cache if another job has ended on the node, since that may have changed its
+    /// datasets.
     pub fn expire_if_a_job_ended(&mut self, node: &NodeInfo) {
         let ended = node.jobs.iter().filter(|job| job.state.has_ended());
         let ended: Vec<_> = ended.map(|job| job.id.clone()).collect();

@@ -1,5 +1,7 @@
 //! The form that starts a dataset job. It builds a `zwerm data` command line and parses that, so it
 //! takes every option that the shell does.
+//!
+//! Start at `Form::on_key`. Enter leads to `submit`.
 
 use clap::Parser;
 use crossterm::event::{KeyCode, KeyEvent};
@@ -68,8 +70,8 @@ pub struct Submitted {
 }
 
 impl Form {
-    /// Fills the fields in from the selection. If that is the same as last time, they keep what was
-    /// typed.
+    /// Opens the form, and fills its fields in from the selection. If that is the same as last
+    /// time, they keep what was typed.
     pub fn open(&mut self, node: Option<&NodeName>, dataset: Option<&str>) {
         if node != self.node.as_ref() || dataset != self.dataset.as_deref() {
             let target = dataset.map(|path| format!("{path}-shuffled"));
@@ -84,8 +86,8 @@ impl Form {
         self.remark = None;
     }
 
-    /// Returns the job if the key was Enter and the form is valid. A dry run is asked of
-    /// `browsed_node` if that takes part.
+    /// Handles a key in the open form. Returns the job if the key was Enter and the form is valid.
+    /// A dry run is asked of `browsed_node` if that takes part.
     pub fn on_key(
         &mut self,
         key: KeyEvent,
@@ -209,7 +211,8 @@ impl Form {
         self.focus = rows[(index as isize + by).rem_euclid(rows.len() as isize) as usize];
     }
 
-    /// `paths` are the sorted paths that start with the field's text.
+    /// Completes the field as far as `paths` agree, and lists the choices. They are the sorted
+    /// paths that start with the field's text.
     fn complete_path(&mut self, field: Field, paths: &[String]) {
         let (Some(first), Some(last)) = (paths.first(), paths.last()) else {
             self.remark = Some(("No path starts so.".to_owned(), Tone::Warning));

@@ -1,5 +1,8 @@
 //! The Jobs view: the jobs with their progress, one node's datasets with their files and first
 //! records, and a form that starts a job. Each row of the jobs is one node's *share* of a job.
+//!
+//! Start at `JobsView::draw`. `poll_stream` and `on_reply` fetch what the `browser` and the `form`
+//! ask of nodes.
 
 mod browser;
 mod form;

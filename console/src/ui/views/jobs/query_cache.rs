@@ -1,5 +1,7 @@
 //! Keeps the nodes' answers to queries about their datasets, and collects the answer that is on its
 //! way. One query is sent at a time.
+//!
+//! A query goes through `QueryCache::begin`, `on_reply` and `insert`. `get` looks up its answer.
 
 use zwerm_core::cluster::{Duration, NodeName};
 use zwerm_proto::console::ReplyPart;
@@ -55,7 +57,7 @@ pub enum Lookup<'a> {
 }
 
 impl QueryCache {
-    /// An answer that has expired is still given, until a new one has come.
+    /// Looks up a query. An answer that has expired is still given, until a new one has come.
     pub fn get(&self, query: &NodeQuery) -> Lookup<'_> {
         if let Some(in_flight) = &self.in_flight
             && in_flight.query == *query
@@ -114,6 +116,7 @@ impl QueryCache {
         }
     }
 
+    /// Stores a query's result, in place of any earlier one.
     pub fn insert(&mut self, query: NodeQuery, result: QueryResult, now: Duration) {
         let lifetime = match result {
             Ok(_) => ANSWER_LIFETIME,

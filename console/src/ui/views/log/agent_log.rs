@@ -14,6 +14,7 @@ use crate::ui::view::StreamChange;
 const MAX_LINES: usize = 2_000;
 const RETRY_PAUSE: Duration = Duration::from_secs(2);
 
+/// The recent lines of one agent's log, and the state of the stream that brings them.
 pub struct AgentLog {
     /// The agent whose log is wanted, if any.
     pub node: Option<NodeName>,
@@ -48,7 +49,8 @@ impl AgentLog {
         self.level = more_verbose.unwrap_or(LogLevel::Error);
     }
 
-    /// The log is followed only while the view is shown.
+    /// Says whether to open or close the stream: when the node or the level has changed, or a retry
+    /// is due. The log is followed only while the view is shown.
     pub fn poll_stream(&mut self, is_shown: bool, shared: &Shared) -> Option<StreamChange> {
         let wanted = self
             .node
@@ -84,7 +86,8 @@ impl AgentLog {
         Some(StreamChange::Open(request.into()))
     }
 
-    /// Call it when lines arrive, before `add`.
+    /// Drops the held lines if a new stream is about to repeat them. Call it when lines arrive,
+    /// before `add`.
     pub fn clear_if_reopened(&mut self) {
         if self.is_reopened {
             self.lines.clear();
@@ -92,7 +95,7 @@ impl AgentLog {
         }
     }
 
-    /// `skipped` lines before these were dropped by the agent, since they came too fast.
+    /// Appends lines, after a note if the agent has `skipped` some that came too fast.
     pub fn add(&mut self, lines: Vec<LogLine>, skipped: u64) {
         if skipped > 0
             && let Some(first) = lines.first()

@@ -1,4 +1,6 @@
 //! The Log view: the timeline of all nodes above this console's own log, or one agent's log.
+//!
+//! Start at `LogView::draw_log`.
 
 mod agent_log;
 #[cfg(test)]
@@ -35,14 +37,14 @@ pub struct LogView {
     length_before: Option<usize>,
 }
 
-/// An entry's time is formatted only if it is on screen.
+/// One event or one line of a log. Its time is formatted only if it is on screen.
 struct Entry {
     unix_ms: i64,
     text: Text,
 }
 
 impl LogView {
-    /// With no node, it shows the timeline.
+    /// Shows that node's log, or with no node the timeline.
     fn show(&mut self, node: Option<NodeName>) {
         self.agent_log.node = node;
         self.scrolled_back = 0;
@@ -67,12 +69,13 @@ impl LogView {
         Box::new(events.filter(is_shown).map(event_entry))
     }
 
-    /// With `keep_position`, this holds a log that is scrolled back on the same entries while new
-    /// ones are added below them.
+    /// Counts the entries before some are added, for `keep_position`.
     fn note_length(&mut self, context: &ViewContext) {
         self.length_before = (self.scrolled_back > 0).then(|| self.entries(context).count());
     }
 
+    /// Scrolls back by as many entries as were added since `note_length`, so that a log that is
+    /// scrolled back stays on the same ones.
     fn keep_position(&mut self, context: &ViewContext) {
         if let Some(before) = self.length_before.take() {
             let after = self.entries(context).count();
@@ -80,6 +83,8 @@ impl LogView {
         }
     }
 
+    /// Draws the entries from the bottom up. Under the timeline goes this console's own log, if
+    /// there is room.
     fn draw_log(&self, frame: &mut Frame, area: Rect, context: &ViewContext) {
         let log = &self.agent_log;
         let has_own_log = area.height >= 14 && log.node.is_none();

@@ -34,6 +34,8 @@ impl NodesView {
             .ok_or_else(|| actions::cannot("select a node"))
     }
 
+    /// The key `d`: asks whether to drain the selected node, with the costs, or to resume a drained
+    /// one.
     fn drain_or_resume(&self, shared: &Shared) -> KeyResult {
         let name = self.selected_name()?;
         let cluster_state = shared.live_cluster_state()?;

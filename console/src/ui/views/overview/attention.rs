@@ -41,6 +41,7 @@ pub struct Attention {
 }
 
 impl Attention {
+    /// Lays out the page that has the `selected` finding, in at most `max_height` lines.
     /// `run_to_trigger` is the run that the key `t` would act on now.
     pub fn new(
         context: &ViewContext,

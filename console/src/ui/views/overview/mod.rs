@@ -1,4 +1,6 @@
 //! The Overview: what needs attention, and a line for each run, model, store and recent job.
+//!
+//! Start at `OverviewView::draw`, which stacks the panels.
 
 mod attention;
 mod services;

@@ -15,6 +15,7 @@ use crate::ui::widgets::Text;
 const MAX_LINES: usize = 2;
 const BAR_WIDTH: usize = 10;
 
+/// Returns the lines: the models first, then the stores, then the jobs.
 pub fn summary_lines(cluster_state: &ClusterState, theme: Theme) -> Vec<Text> {
     let mut lines = Vec::new();
     for model in cluster_state.models().iter().take(MAX_LINES) {

@@ -22,6 +22,8 @@ const FIGURES_WIDTH: usize = 30;
 /// The lines that are not servers': the axis, two of totals, and two of text.
 const OTHER_LINES: usize = 5;
 
+/// Draws the axis, a row for each server that fits, the totals, and a line about the `selected`
+/// server.
 pub fn draw(
     frame: &mut Frame,
     area: Rect,
@@ -150,6 +152,7 @@ impl BlockMap {
         Line::styled(text, self.theme.style(Tone::Faint))
     }
 
+    /// One server's row: which blocks it holds, is loading or is leaving, and then its figures.
     fn server_line(&self, server: &Server, is_selected: bool) -> Line<'static> {
         let cell = |cell: &Blocks| {
             let overlaps =

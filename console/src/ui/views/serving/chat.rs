@@ -18,6 +18,7 @@ use crate::ui::shared::Shared;
 use crate::ui::view::{Reply, StreamChange};
 use crate::ui::widgets::{Text, lines, plain, text_field, type_into, wrap_toned};
 
+/// One prompt and its answer. `on_typed_key` sends the prompt, and `on_reply` takes the tokens.
 #[derive(Default)]
 pub struct Chat {
     /// `None` until the user first starts to type.
@@ -41,7 +42,7 @@ enum AnswerState {
 }
 
 impl Chat {
-    /// In the demo, the first prompt is filled in.
+    /// Gives the prompt the focus. In the demo, the first prompt is filled in.
     pub fn start_typing(&mut self, shared: &Shared) {
         let suggested = shared
             .demo
@@ -51,6 +52,7 @@ impl Chat {
         self.is_typing = true;
     }
 
+    /// Edits the prompt. Enter sends it to `model`, by asking for a stream.
     pub fn on_typed_key(&mut self, key: KeyEvent, model: Option<&ModelName>, shared: &Shared) {
         match key.code {
             KeyCode::Esc => self.is_typing = false,
@@ -80,6 +82,7 @@ impl Chat {
         self.stream_change = Some(StreamChange::Close);
     }
 
+    /// Adds a token to the answer, or records what the request waits for or how it ended.
     pub fn on_reply(&mut self, reply: Reply) {
         self.state = Some(match reply {
             Ok(Some(ReplyPart::Token { token, .. })) => {

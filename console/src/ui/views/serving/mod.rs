@@ -1,5 +1,7 @@
 //! The Serving view: which server holds which of a model's blocks, its requests, and a prompt to
 //! try it with.
+//!
+//! Start at `ServingView::draw`, which stacks the `block_map`, the requests and the `chat`.
 
 mod block_map;
 mod chat;

@@ -164,7 +164,7 @@ pub fn member_names<'a>(members: impl IntoIterator<Item = &'a MemberName>) -> St
     show::or_dash((!names.is_empty()).then(|| names.join(" ")))
 }
 
-/// An idle member's row shows the figures of its last step, faintly.
+/// A member's cells under `COLUMNS`. An idle member shows the figures of its last step, faintly.
 fn row(member: &RunMember) -> [Text; 8] {
     let status = member.status;
     let (stage, step, tone) = match (member.step(), why_not_stepping(member)) {

@@ -1,5 +1,7 @@
 //! The Stores view: every store, and for the selected one its waiting clients, its keys and its
 //! endpoints.
+//!
+//! Start at `StoresView::draw`.
 
 #[cfg(test)]
 mod tests;
@@ -264,7 +266,8 @@ fn waiting_lines(store: &StoreInfo, width: usize) -> Vec<Text> {
     wrap_toned(texts, width, "           ")
 }
 
-/// The store's report is `age` old.
+/// The lines for one barrier or key: the tally, who is missing, and who has arrived. The store's
+/// report is `age` old.
 fn describe_waiters(group: &WaitGroup, age: Duration) -> [Text; 3] {
     let describe = |waiter: &Waiter| {
         let [node, waited, process] = show::store_waiter(waiter, age);
