@@ -156,6 +156,13 @@ fn a_run_keeps_one_history_through_splits_joins_restarts_and_stray_checkpoints()
 }
 
 #[test]
+fn of_two_newcomers_that_split_the_proxies_one_continues() {
+    for seed in 0..200 {
+        training::run_rivals(seed).unwrap_or_else(|broken| panic!("seed {seed} {broken}"));
+    }
+}
+
+#[test]
 fn a_fork_is_caught() {
     let caught = (0..SEEDS).find_map(|seed| training::run(seed, Quorum::Any, false).err());
     assert!(

@@ -34,6 +34,12 @@ pub fn run(seed: u64, quorum: Quorum, trace: bool) -> Result<Coverage, Violation
     World::new(rng, scenario, quorum, trace).run()
 }
 
+/// Runs one seed of two newcomers that compete for the votes of a run's dead members.
+pub fn run_rivals(seed: u64) -> Result<Coverage, Violation> {
+    let rng = Rng::seed_from_u64(seed);
+    World::new(rng, Scenario::rivals(), Quorum::Majority, false).run()
+}
+
 /// An entry of the event queue. The first field is usually a node's index.
 enum Event {
     /// The next faults are due. The number is how many faults were left when this was queued.

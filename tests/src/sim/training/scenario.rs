@@ -61,6 +61,8 @@ pub enum Start {
 pub struct Scenario {
     pub conditions: Conditions,
     pub nodes: usize,
+    /// The trainers' `min_members`.
+    pub min_members: usize,
     pub delay: Duration,
     pub loss: f64,
     /// The timed faults. Those with the same time are injected together.
@@ -132,12 +134,38 @@ impl Scenario {
         Self {
             conditions,
             nodes,
+            min_members: 2,
             delay: Duration::from_millis([1, 20, 100][rng.random_range(0..3)]),
             loss: [0.0, 0.02, 0.15][rng.random_range(0..3)] * f64::from(is_rough),
             faults,
             aim: rng
                 .random_bool(0.7)
                 .then(|| rng.random_range(1..3 * nodes * nodes)),
+        }
+    }
+
+    /// The two founders die, and two newcomers that are cut only from each other start at the same
+    /// moment. As in any clean split, one of them must continue.
+    pub fn rivals() -> Self {
+        let second = Duration::from_secs(1);
+        let newcomers = 0b1100;
+        let rivals_start = FIRST_FAULT + second * 10.0;
+        let start = |node| Fault::StartTrainer(node, Start::Nothing);
+        let mut faults = Vec::new();
+        faults.extend((0..4).map(|node| (Duration::ZERO, Fault::StartAgent(node))));
+        faults.extend((0..2).map(|node| (second * 2.0, start(node))));
+        faults.extend((0..2).map(|node| (FIRST_FAULT, Fault::KillTrainer(node))));
+        faults.push((FIRST_FAULT, Fault::Cut(newcomers, newcomers)));
+        faults.extend((2..4).map(|node| (rivals_start, start(node))));
+        faults.push((rivals_start + LONG_SPLIT * 2.0, Fault::Heal));
+        Self {
+            conditions: Conditions::Split,
+            nodes: 4,
+            min_members: 1,
+            delay: Duration::from_millis(100),
+            loss: 0.0,
+            faults,
+            aim: None,
         }
     }
 }

@@ -156,7 +156,8 @@ impl World {
             let layout = Layout::vector(Dtype::F64, 1).expect("a valid layout");
             let spec = MemberSpec {
                 lineage: Some(trainer.lineage(self.quorum)),
-                may_remain: true,
+                min: self.scenario.min_members,
+                may_go_below_min: true,
                 resume: Resume {
                     name: trainer.name.clone(),
                     ..Resume::default()

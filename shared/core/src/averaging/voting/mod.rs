@@ -52,6 +52,9 @@ pub(super) fn decide(cx: &Context, run: &RunName, group: &[&GroupRequest]) -> Op
     let is_under_way = holders.iter().any(|(_, lineage, _)| lineage.is_voter());
     let tip = election.tip(is_under_way);
     election.proxies = election.proxies_at(tip);
+    if let Some(tip) = tip {
+        election.forget_outvoted_proxies(tip);
+    }
     let voters = holders.iter().map(|&(name, _, id)| Voter {
         name: name.clone(),
         id: id.clone(),

@@ -6,6 +6,7 @@
 use super::Election;
 use super::count::{Attendance, Count};
 use crate::averaging::messages::ProxyRequest;
+use crate::averaging::quorum::is_quorum;
 use crate::averaging::run_record::Proxy;
 use crate::cluster::{Position, Voter};
 
@@ -58,6 +59,19 @@ impl<'a> Election<'a> {
         let counts =
             |own: &&Proxy| self.is_in_group(&own.holder) || self.cx.is_in_force(self.run, own);
         proxies.filter(counts).collect()
+    }
+
+    /// Forgets other groups' proxies if this group's own are a quorum of the tip's voters. Groups
+    /// that ask at the same moment can split the proxies, and would else wait for each other.
+    pub(super) fn forget_outvoted_proxies(&mut self, tip: &Position) {
+        let held = tip.voters.iter().filter(|voter| self.has_proxy(voter));
+        let has_first = (tip.voters.first()).is_some_and(|voter| self.has_proxy(voter));
+        if is_quorum(held.count(), tip.voters.len(), has_first) {
+            let own = self.proxies.iter().copied();
+            self.proxies = own
+                .filter(|proxy| self.is_in_group(&proxy.holder))
+                .collect();
+        }
     }
 
     /// Whether this group holds a saved proxy for `voter`.
