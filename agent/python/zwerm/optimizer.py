@@ -176,7 +176,7 @@ class Optimizer(torch.optim.Optimizer):
             "run": run,
             "target_group_size": None,
             "min_group_size": min_group_size,
-            "may_remain": min_members is None,
+            "may_go_below_min": min_members is None,
             "codec": codec,
             "role": "client" if client else "full",
             "bandwidth": bandwidth,

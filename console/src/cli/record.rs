@@ -8,7 +8,7 @@ use clap::Args;
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 use zwerm_core::cluster::Duration;
-use zwerm_proto::units::parse_span;
+use zwerm_proto::units::parse_duration;
 
 use crate::client::{Incoming, Session, Subscription};
 use crate::options::GlobalOptions;
@@ -24,7 +24,7 @@ use crate::recording::Recorder;
 pub struct Record {
     file: PathBuf,
     /// End after this long
-    #[arg(long = "for", value_name = "T", value_parser = parse_span)]
+    #[arg(long = "for", value_name = "T", value_parser = parse_duration)]
     length: Option<Duration>,
 }
 

@@ -9,7 +9,7 @@ use jiff::tz::TimeZone;
 use serde_json::json;
 use zwerm_core::cluster::Duration;
 use zwerm_core::diagnosis::{ClusterState, Finding, diagnose};
-use zwerm_proto::units::parse_span;
+use zwerm_proto::units::parse_duration;
 
 use super::Cli;
 use crate::client::Incoming;
@@ -27,7 +27,7 @@ Example:\n  zwerm replay night.jsonl --at 2h --speed 8"
 pub struct Replay {
     file: PathBuf,
     /// Start that long after it began
-    #[arg(long, value_name = "T", default_value = "0s", value_parser = parse_span)]
+    #[arg(long, value_name = "T", default_value = "0s", value_parser = parse_duration)]
     at: Duration,
     #[arg(long, value_name = "X", default_value_t = 1.0, value_parser = parse_speed)]
     speed: f64,

@@ -8,7 +8,7 @@ use clap::builder::PossibleValuesParser;
 use serde_json::json;
 use zwerm_core::cluster::Duration;
 use zwerm_proto::Failure;
-use zwerm_proto::units::parse_span;
+use zwerm_proto::units::parse_duration;
 
 use crate::client::Subscription;
 use crate::heatmap::MapKind;
@@ -37,7 +37,7 @@ pub struct Snapshot {
     #[arg(long, value_name = "FILE")]
     from: Option<PathBuf>,
     /// That long after it began [default: at its end]
-    #[arg(long, value_name = "T", requires = "from", value_parser = parse_span)]
+    #[arg(long, value_name = "T", requires = "from", value_parser = parse_duration)]
     at: Option<Duration>,
 }
 

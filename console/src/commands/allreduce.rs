@@ -8,7 +8,7 @@ use serde_json::json;
 use zwerm_core::cluster::{Duration, JobId, NodeName, RunName, count};
 use zwerm_core::jobs::JobStatus;
 use zwerm_proto::command::{Action, AllreduceJob, Source};
-use zwerm_proto::units::{parse_size, parse_span};
+use zwerm_proto::units::{parse_duration, parse_size};
 use zwerm_proto::{Failure, FailureKind};
 
 use super::following;
@@ -49,7 +49,7 @@ pub struct Allreduce {
     #[arg(long, value_name = "NODE", value_delimiter = ',', num_args = 1..)]
     nodes: Vec<NodeName>,
     /// Give up after this long [default: after 10m without progress]
-    #[arg(long, value_name = "T", value_parser = parse_span)]
+    #[arg(long, value_name = "T", value_parser = parse_duration)]
     #[serde(serialize_with = "serialize_duration")]
     timeout: Option<Duration>,
     /// Print the job's id and return; `zwerm wait --for job=ID` follows it

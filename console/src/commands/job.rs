@@ -9,7 +9,7 @@ use zwerm_core::cluster::{Duration, JobId, NodeName};
 use zwerm_core::diagnosis::ClusterState;
 use zwerm_core::jobs::{JobState, JobStatus};
 use zwerm_proto::command::Action;
-use zwerm_proto::units::parse_span;
+use zwerm_proto::units::parse_duration;
 use zwerm_proto::{Failure, FailureKind};
 
 use super::following::unknown_job;
@@ -145,7 +145,7 @@ impl Show {
 pub struct Wait {
     id: JobId,
     /// [default: for as long as the job takes]
-    #[arg(long, value_name = "T", value_parser = parse_span)]
+    #[arg(long, value_name = "T", value_parser = parse_duration)]
     timeout: Option<Duration>,
 }
 

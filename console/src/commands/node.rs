@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use zwerm_core::cluster::{Duration, NodeName, NodeState, list};
 use zwerm_core::diagnosis::{ClusterState, Impact, NodeInfo};
 use zwerm_proto::command::{Action, NodeAction};
-use zwerm_proto::units::parse_span;
+use zwerm_proto::units::parse_duration;
 use zwerm_proto::{Failure, FailureKind};
 
 use super::sending::{print_dry_run, send_and_print};
@@ -106,7 +106,7 @@ pub struct Drain {
     #[arg(long, conflicts_with = "dry_run")]
     detach: bool,
     /// Stop waiting after this long; the drain goes on
-    #[arg(long, value_name = "T", default_value = DEFAULT_DRAIN_TIMEOUT, value_parser = parse_span)]
+    #[arg(long, value_name = "T", default_value = DEFAULT_DRAIN_TIMEOUT, value_parser = parse_duration)]
     #[serde(serialize_with = "serialize_duration")]
     timeout: Duration,
 }
@@ -125,7 +125,7 @@ impl Drain {
             node,
             dry_run: false,
             detach: false,
-            timeout: parse_span(DEFAULT_DRAIN_TIMEOUT).expect("a valid duration"),
+            timeout: parse_duration(DEFAULT_DRAIN_TIMEOUT).expect("a valid duration"),
         }
     }
 

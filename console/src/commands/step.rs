@@ -8,7 +8,7 @@ use zwerm_core::averaging::{CancelScope, StepChange, StepStatus};
 use zwerm_core::cluster::{Duration, RunName, StepId, count, list};
 use zwerm_core::diagnosis::ClusterState;
 use zwerm_proto::command::Action;
-use zwerm_proto::units::parse_span;
+use zwerm_proto::units::parse_duration;
 use zwerm_proto::{Failure, FailureKind};
 
 use super::sending::{print_dry_run, send_and_print};
@@ -248,7 +248,7 @@ pub struct Set {
     #[arg(long, value_name = "W", group = "change", allow_hyphen_values = true, value_parser = parse_weight)]
     weight: Option<f64>,
     /// When its member expects to be ready
-    #[arg(long, value_name = "T", group = "change", value_parser = parse_span)]
+    #[arg(long, value_name = "T", group = "change", value_parser = parse_duration)]
     scheduled_in: Option<Duration>,
     /// Only say what would be done
     #[arg(long)]

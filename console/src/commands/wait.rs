@@ -5,7 +5,7 @@ use clap::Args;
 use serde_json::json;
 use zwerm_core::cluster::{Duration, JobId, ModelName};
 use zwerm_core::diagnosis::{ClusterState, diagnose, is_healthy};
-use zwerm_proto::units::parse_span;
+use zwerm_proto::units::parse_duration;
 use zwerm_proto::{Failure, FailureKind};
 
 use super::job;
@@ -24,7 +24,7 @@ pub struct Wait {
     /// nodes=N (at least N are up), healthy, job=ID, or serving=MODEL (every block has a server)
     #[arg(long = "for", value_name = "CONDITION", value_parser = parse_condition)]
     condition: Condition,
-    #[arg(long, value_name = "T", default_value = "10m", value_parser = parse_span)]
+    #[arg(long, value_name = "T", default_value = "10m", value_parser = parse_duration)]
     timeout: Duration,
 }
 

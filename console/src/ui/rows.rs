@@ -7,7 +7,7 @@
 use std::cmp::Ordering;
 
 use tui_input::Input;
-use zwerm_proto::units::{parse_size, parse_span};
+use zwerm_proto::units::{parse_duration, parse_size};
 
 use crate::theme::Tone;
 
@@ -139,7 +139,7 @@ fn parse_quantity(text: &str) -> Option<f64> {
     }
     let number = first.parse().ok().filter(|number: &f64| number.is_finite());
     number
-        .or_else(|| Some(parse_span(first).ok()?.as_secs_f64()))
+        .or_else(|| Some(parse_duration(first).ok()?.as_secs_f64()))
         .or((text == "now").then_some(0.0))
 }
 

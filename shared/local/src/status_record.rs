@@ -34,7 +34,7 @@ impl StatusRecord {
     pub fn after(mean: &Arena, bytes: usize) -> io::Result<Self> {
         if mean.size() < bytes + SIZE {
             return Err(io::Error::other(
-                "the memory for the mean has no room for a slate",
+                "the memory for the mean has no room for a status record",
             ));
         }
         Ok(Self {

@@ -65,7 +65,7 @@ impl Trainer {
             resume: Resume::default(),
             has_status_record: false,
             lineage,
-            may_remain: false,
+            may_go_below_min: false,
         }));
         match await_reply(connection.ask(&request, &[mean.as_fd(), tensor.as_fd()])).await? {
             Reply::Attached { member, .. } => Ok(Self {

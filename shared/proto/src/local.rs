@@ -255,7 +255,7 @@ pub struct Attach {
     pub lineage: Option<Lineage>,
     /// The member may continue when fewer than `min_group_size` are left: see `MemberSpec`.
     #[serde(default)]
-    pub may_remain: bool,
+    pub may_go_below_min: bool,
 }
 
 /// A tensor, and where the agent finds its values: contiguous, in row-major order.

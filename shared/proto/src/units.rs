@@ -11,7 +11,7 @@ pub use zwerm_core::cluster::show_size;
 use crate::DEFAULT_PORT;
 
 /// Parses a duration: `30s`, `1.5h`, `2h30m`, `7d`, or a bare number of seconds.
-pub fn parse_span(text: &str) -> Result<Duration, String> {
+pub fn parse_duration(text: &str) -> Result<Duration, String> {
     let text = text.trim();
     let worded = || {
         let days_are_24_hours = jiff::SpanRelativeTo::days_are_24_hours();
@@ -121,10 +121,10 @@ mod tests {
             .into_iter()
             .chain([("250ms", 0.25), (" 4 ", 4.0), ("0s", 0.0)])
         {
-            assert_eq!(parse_span(text), Ok(Duration::from(seconds)), "{text}");
+            assert_eq!(parse_duration(text), Ok(Duration::from(seconds)), "{text}");
         }
         for bad in ["", "-3s", "nan", "inf", "soon", "1 month"] {
-            assert!(parse_span(bad).is_err(), "{bad}");
+            assert!(parse_duration(bad).is_err(), "{bad}");
         }
     }
 

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 use zwerm_core::cluster::{Duration, RunName};
-use zwerm_proto::units::parse_span;
+use zwerm_proto::units::parse_duration;
 
 #[derive(Args)]
 pub struct TrainOptions {
@@ -31,7 +31,7 @@ pub struct TrainOptions {
     #[arg(long, value_name = "N")]
     pub rounds: Option<u64>,
     /// The time from one round to the next
-    #[arg(long, value_name = "T", default_value = "1s", value_parser = parse_span)]
+    #[arg(long, value_name = "T", default_value = "1s", value_parser = parse_duration)]
     pub sync_every: Duration,
     /// Save and end when standard input does
     #[arg(long)]

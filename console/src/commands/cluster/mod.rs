@@ -8,7 +8,7 @@ use clap::{Args, Subcommand, ValueEnum};
 use serde_json::json;
 use zwerm_core::cluster::{Duration, NodeName, Role};
 use zwerm_net::Invitation;
-use zwerm_proto::units::{parse_address, parse_span};
+use zwerm_proto::units::{parse_address, parse_duration};
 use zwerm_proto::{Failure, FailureKind};
 
 use crate::client::invitations::{self, IssuedInvitation};
@@ -83,7 +83,7 @@ pub struct Invite {
     #[arg(long, value_enum)]
     role: RoleArgument,
     /// How long it can be used to join; whoever has joined stays
-    #[arg(long, value_name = "T", default_value = "7d", value_parser = parse_span)]
+    #[arg(long, value_name = "T", default_value = "7d", value_parser = parse_duration)]
     expires: Duration,
     /// Where its holders should dial [default: the addresses given to init]
     #[arg(long, value_name = "HOST:PORT", num_args = 1.., value_delimiter = ',', value_parser = parse_address)]

@@ -13,7 +13,7 @@ use zwerm_core::diagnosis::{NodeInfo, StoreInfo};
 use zwerm_core::store::Spec;
 use zwerm_proto::command::Action;
 use zwerm_proto::store::StoreAction;
-use zwerm_proto::units::{parse_size, parse_span};
+use zwerm_proto::units::{parse_duration, parse_size};
 use zwerm_proto::{Failure, FailureKind};
 
 use super::home::find_store;
@@ -61,7 +61,7 @@ pub struct Open {
     #[arg(long, value_name = "N")]
     connections: Option<usize>,
     /// How long clients wait for a home that is unavailable [default: 5m]
-    #[arg(long, value_name = "T", value_parser = parse_span)]
+    #[arg(long, value_name = "T", value_parser = parse_duration)]
     patience: Option<Duration>,
     /// Only say what would be done
     #[arg(long)]

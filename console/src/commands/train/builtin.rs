@@ -11,7 +11,7 @@ use zwerm_core::cluster::{Duration, NodeId, NodeName, RunName, list};
 use zwerm_core::diagnosis::{ClusterState, NodeInfo};
 use zwerm_core::training::BuiltinState;
 use zwerm_proto::command::{Action, TrainingData, TrainingJob};
-use zwerm_proto::units::parse_span;
+use zwerm_proto::units::parse_duration;
 use zwerm_proto::{Failure, FailureKind};
 
 use super::list::{builtin_trainers, print_runs};
@@ -53,7 +53,7 @@ pub struct Start {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     rounds: Option<u64>,
     /// The time from one round to the next
-    #[arg(long, value_name = "T", default_value = "1s", value_parser = parse_span)]
+    #[arg(long, value_name = "T", default_value = "1s", value_parser = parse_duration)]
     sync_every: Duration,
 }
 

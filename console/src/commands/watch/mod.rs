@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use zwerm_core::cluster::Duration;
 use zwerm_core::diagnosis::{Severity, diagnose};
 use zwerm_proto::FailureKind;
-use zwerm_proto::units::parse_span;
+use zwerm_proto::units::parse_duration;
 
 use self::delivery::Delivery;
 use self::tracker::{Alarm, Tracker};
@@ -39,7 +39,7 @@ pub struct Watch {
     #[arg(long, value_name = "URL", group = "whom", value_parser = parse_url)]
     webhook: Option<String>,
     /// How long something must last before it fires
-    #[arg(long = "for", value_name = "T", default_value = "2s", value_parser = parse_span)]
+    #[arg(long = "for", value_name = "T", default_value = "2s", value_parser = parse_duration)]
     min_duration: Duration,
     /// The least that is worth waking someone for
     #[arg(long, default_value = "warning", value_parser = one_of([Severity::Grave, Severity::Warning, Severity::Note], Severity::as_str))]

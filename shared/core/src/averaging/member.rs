@@ -50,7 +50,7 @@ pub struct MemberSpec {
     /// The member may stay in the run when fewer than `min` members are left. It then continues if
     /// it has a quorum or, where none is needed, once all others have left or are frozen. A lost
     /// member does not count as having left, since it may be on the other side of a partition.
-    pub may_remain: bool,
+    pub may_go_below_min: bool,
 }
 
 impl MemberSpec {
@@ -67,7 +67,7 @@ impl MemberSpec {
             bandwidth: None,
             resume: Resume::default(),
             lineage: None,
-            may_remain: false,
+            may_go_below_min: false,
         }
     }
 
@@ -230,7 +230,7 @@ impl Member {
         };
         let is_closing = self.spec.lineage.as_ref().is_some_and(|own| own.closing);
         match is_closing
-            || self.spec.may_remain && (self.follows() || self.goes_by_quorum() || is_last())
+            || self.spec.may_go_below_min && (self.follows() || self.goes_by_quorum() || is_last())
         {
             true => 1,
             false => self.spec.min,

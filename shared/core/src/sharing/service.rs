@@ -29,7 +29,7 @@ pub struct Sharing {
     runs: BTreeMap<RunName, Run>,
     run_of_member: BTreeMap<MemberId, RunName>,
     /// The graph that is set for each run, with its version, even if the run has no member here.
-    topologys: BTreeMap<RunName, (u64, Arc<Topology>)>,
+    topologies: BTreeMap<RunName, (u64, Arc<Topology>)>,
     /// When `tick` was last called.
     ticked: Moment,
 }
@@ -46,7 +46,7 @@ impl Sharing {
             },
             runs: BTreeMap::new(),
             run_of_member: BTreeMap::new(),
-            topologys: BTreeMap::new(),
+            topologies: BTreeMap::new(),
             ticked: now,
         }
     }
@@ -65,7 +65,7 @@ impl Sharing {
         }
         self.shared.now = now;
         let name = spec.run.clone();
-        let topology = self.topologys.get(&name).cloned().unwrap_or_default();
+        let topology = self.topologies.get(&name).cloned().unwrap_or_default();
         let run = (self.runs.entry(name.clone()))
             .or_insert_with(|| Run::new(now, name.clone(), topology));
         let occupant = run.attach(&self.shared, id.clone(), spec);
@@ -174,8 +174,8 @@ impl Sharing {
             run.topology = graph.clone().unwrap_or_default();
         }
         match graph {
-            Some(graph) => self.topologys.insert(name.clone(), graph),
-            None => self.topologys.remove(name),
+            Some(graph) => self.topologies.insert(name.clone(), graph),
+            None => self.topologies.remove(name),
         };
         self.refresh(now, |run| run == name);
     }

@@ -95,7 +95,7 @@ impl World {
             let conditions = self.env.scenario.conditions;
             require!(
                 at < RECOVERY_LIMIT,
-                "no recovery by {at}, long after {conditions:?} weather"
+                "no recovery by {at}, long after the last fault of {conditions:?}"
             );
         }
         Ok(self.env.invariants.coverage.clone())

@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use toml::Value;
 use zwerm_core::cluster::Duration;
-use zwerm_proto::units::parse_span;
+use zwerm_proto::units::parse_duration;
 
 pub fn text(value: &Value) -> Result<String, String> {
     match value {
@@ -27,7 +27,7 @@ pub fn parsed<T: FromStr<Err: Display>>(value: &Value) -> Result<T, String> {
 
 /// Reads a duration, such as `2s`.
 pub fn span(value: &Value) -> Result<Duration, String> {
-    let span = parse_span(&text(value)?)?;
+    let span = parse_duration(&text(value)?)?;
     (span >= Duration::from_millis(10))
         .then_some(span)
         .ok_or("it must be at least 10ms".to_owned())

@@ -208,7 +208,7 @@ impl TrainerSession {
         spec.target = attach.target_group_size;
         spec.min = attach.min_group_size;
         spec.lineage = attach.lineage;
-        spec.may_remain = attach.may_remain;
+        spec.may_go_below_min = attach.may_go_below_min;
         spec.bandwidth = attach
             .bandwidth
             .as_deref()

@@ -78,7 +78,7 @@ impl Averaging {
                     .attach(&member.spec.run, voter, own.trainer_nonce),
             );
         }
-        self.issued = member.id.serial;
+        self.last_serial = member.id.serial;
         let info = member.info();
         cx.directory.set_info(info.clone());
         cx.outputs.push_back(Output::AnnouncementChanged);

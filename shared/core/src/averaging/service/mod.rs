@@ -47,7 +47,7 @@ pub struct Averaging {
     /// How many members depend on the measurement of this node's link.
     measuring_members: usize,
     /// See [`super::MemberList::issued`].
-    issued: u64,
+    last_serial: u64,
 }
 
 impl Averaging {
@@ -62,7 +62,7 @@ impl Averaging {
             departed: VecDeque::new(),
             reviewed: 0,
             measuring_members: 0,
-            issued: 0,
+            last_serial: 0,
         }
     }
 }

@@ -22,7 +22,7 @@ impl Averaging {
     pub fn member_list(&self) -> MemberList {
         MemberList {
             infos: self.infos(),
-            issued: self.issued,
+            issued: self.last_serial,
             records: self
                 .records()
                 .iter()
@@ -90,7 +90,7 @@ impl Averaging {
             cuts: member.cuts.clone(),
             lineage: member.spec.lineage.clone(),
             shares: None,
-            needs: Some(if member.spec.may_remain {
+            needs: Some(if member.spec.may_go_below_min {
                 1
             } else {
                 member.spec.min
