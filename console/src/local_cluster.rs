@@ -30,8 +30,9 @@ const POLL: StdDuration = StdDuration::from_millis(20);
 #[derive(Default, Serialize, Deserialize)]
 struct Config {
     version: u32,
-    /// Of n0, n1, and so on.
+    /// The ports of n0, n1, and so on.
     ports: Vec<u16>,
+    /// The `KEY=VALUE` settings from `--set`.
     set: Vec<String>,
 }
 
@@ -68,7 +69,7 @@ impl LocalCluster {
     ) -> Result<(usize, Vec<Child>)> {
         fs::create_dir_all(self.dir.join("data"))
             .with_context(|| format!("cannot make {}", self.dir.display()))?;
-        // A second `up` in the same folder waits here until this one returns.
+        // A second `up` in the same folder waits here until the first returns.
         let folder_lock = File::open(&self.dir)?;
         folder_lock.lock()?;
         let mut config = self.read_config()?.unwrap_or(Config {
@@ -244,8 +245,9 @@ impl LocalCluster {
         Ok(command)
     }
 
-    /// Starts agents until each sees all the others. It keeps looking for ones to start, since an
-    /// agent that was just killed holds its lock a little longer.
+    /// Starts the missing agents, and waits until each sees all the others. Missing agents are
+    /// looked for on every pass, since an agent that was just killed holds its lock a little
+    /// longer.
     async fn start_all(
         &self,
         total: usize,

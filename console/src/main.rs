@@ -41,7 +41,8 @@ fn main() -> ExitCode {
 
 /// Runs the command on a new async runtime, and returns its exit status.
 fn run(cli: Cli) -> anyhow::Result<ExitCode> {
-    // The worker thread decodes what agents send, so that a large cluster never delays a key.
+    // The worker thread decodes what agents send, so that a large cluster never delays the handling
+    // of a key press.
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(1)
         .enable_all()

@@ -21,7 +21,7 @@ pub const FROM_PROMPT: &str = "ZWERM_FROM_PROMPT";
 /// A command that the prompt runs asks a question as a line on standard error that starts with this
 /// character, which cleaned text never holds. It reads the answer from standard input.
 pub const QUESTION: char = '\x01';
-/// While the UI has the terminal, work that runs beside it must not write there.
+/// Set while the UI has the terminal. Notes and progress bars must then not be written there.
 pub static UI_IS_OPEN: AtomicBool = AtomicBool::new(false);
 
 /// Whether the UI's `:` prompt started this process.
@@ -29,7 +29,7 @@ pub fn is_from_prompt() -> bool {
     std::env::var_os(FROM_PROMPT).is_some()
 }
 
-/// Has the kernel kill a command of the UI's prompt when the UI dies.
+/// If the UI's prompt started this process, has the kernel kill it when the UI dies.
 pub fn die_with_parent_ui() {
     if is_from_prompt() {
         rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL)).ok();

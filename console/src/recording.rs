@@ -24,7 +24,7 @@ const FORMAT: u32 = 1;
 const KEYFRAME_INTERVAL: Duration = Duration::from_secs(60);
 /// A longer line counts as damage.
 const MAX_LINE: u64 = 256 << 20;
-/// A seek brings back about this many of the events before it.
+/// A seek loads about this many of the events before its target time.
 const PAST_EVENTS: usize = 5_000;
 
 /// The first line.
@@ -34,8 +34,8 @@ struct Header {
     unix_ms: i64,
 }
 
-/// A later line: a time, and at most one of the other fields. Indexing a file sets the type
-/// parameters to `IgnoredAny`, which skips the contents.
+/// A line after the header: a time, and at most one of the other fields. Indexing a file sets the
+/// type parameters to `IgnoredAny`, which skips the contents.
 #[derive(Serialize, Deserialize)]
 struct Entry<State = ClusterState, Change = Patch, Logged = Event> {
     /// Since the recording began.
@@ -145,6 +145,7 @@ struct EventBatch {
 pub struct Player {
     path: PathBuf,
     file: BufReader<File>,
+    /// The position of the next line to read.
     position: Position,
     began_unix_ms: i64,
     pub length: Duration,
@@ -221,7 +222,8 @@ impl Player {
         let passed = self.keyframes.partition_point(|frame| frame.at <= to);
         let keyframe = self.keyframes[passed.saturating_sub(1)];
         self.jump(keyframe.position)?;
-        // The first batch is among `events` even if it is not due, so playing must start after it.
+        // The first batch of events is always in `events`, even if it is not due yet. Playing must
+        // resume after that batch, or its events would be shown twice.
         let first_batch = self
             .event_batches
             .first()

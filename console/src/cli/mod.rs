@@ -1,5 +1,7 @@
-//! The whole command line. It joins the commands of `crate::commands` with those that are built on
-//! the UI or on the command line itself, which are in this folder.
+//! The top-level `zwerm` command line, and the dispatch to its subcommands.
+//!
+//! Most subcommands are in `crate::commands`. This folder has the ones that need the terminal UI or
+//! the command line's own definition, such as `replay`, `script` and `man`.
 
 mod manual;
 mod record;

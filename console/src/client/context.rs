@@ -38,6 +38,7 @@ struct AgentsFile {
 /// A context file, loaded.
 pub struct Context {
     pub path: PathBuf,
+    /// The agents' addresses, from `cluster init` or the invitation.
     pub addresses: Vec<String>,
     pub credential: Credential,
     /// The key that signs invitations. Only the operator who made the cluster has it.

@@ -22,7 +22,8 @@ use crate::operation::{AgentRequest, Permission};
 
 /// Each address is given this head start over the next.
 const STAGGER: Duration = Duration::from_millis(100);
-/// An agent sends its state twice a second, so one that is silent this long counts as lost.
+/// An agent sends the cluster state twice a second, so an agent that is silent this long counts as
+/// lost.
 pub const SILENCE_LIMIT: Duration = Duration::from_secs(3);
 
 pub trait ByteStream: AsyncRead + AsyncWrite + Unpin + Send {}
@@ -49,7 +50,9 @@ impl Transport {
 
 /// How a console reaches its cluster.
 pub enum Access {
+    /// Over TLS to any agent, with the credential of a context file.
     Context(Box<Context>),
+    /// Through the Unix socket of an agent on this machine.
     Socket(PathBuf),
 }
 
@@ -108,7 +111,7 @@ impl Access {
     }
 }
 
-/// Gives a request the id by which its agent carries it out only once.
+/// Turns a request into a command with a random id, by which the agent recognises a repeat.
 pub fn new_command(request: AgentRequest) -> Command {
     Command {
         id: CommandId(rand::random()),

@@ -15,7 +15,9 @@ use super::context::Context;
 /// One line of the log. It holds no secret.
 #[derive(Serialize, Deserialize)]
 pub struct IssuedInvitation {
+    /// The cluster's authority, which tells apart clusters that used the same context path.
     pub authority: String,
+    /// The invitation's public key.
     pub key: String,
     pub role: Role,
     pub expires_unix_ms: i64,

@@ -1,8 +1,8 @@
-//! Talking to agents.
+//! The console's client side: how it talks to agents.
 //!
-//! A [`Connection`] receives the cluster's state and sends requests, and moves to another agent
-//! when its own is lost. A [`Session`] wraps one for a command that goes step by step. A
-//! [`ReplyStream`] is a connection of its own, for a reply that comes in parts.
+//! A [`Connection`] receives the cluster state and sends requests, and moves to another agent when
+//! its agent is lost. A [`Session`] wraps a connection for a command that sends requests and awaits
+//! their results. A [`ReplyStream`] is a separate connection, for a reply that comes in parts.
 
 mod connection;
 mod context;

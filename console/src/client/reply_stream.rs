@@ -17,7 +17,8 @@ use zwerm_proto::{Failure, FailureKind};
 use super::dial::{Access, ByteStream, Transport, new_command};
 use crate::operation::AgentRequest;
 
-/// An agent sends a part at least every second, so one that is silent this long counts as lost.
+/// An agent sends a part at least every second, so an agent that is silent this long counts as
+/// lost.
 const SILENCE_LIMIT: Duration = Duration::from_secs(10);
 /// How long to try the target itself, before going through another agent.
 const DIRECT_DIAL_LIMIT: Duration = Duration::from_secs(1);
@@ -33,9 +34,9 @@ pub struct StreamRequest {
 
 #[derive(Debug, PartialEq)]
 enum Body {
-    /// It is signed when it is sent, and needs the operator's role.
+    /// A command, which is signed when it is sent and needs the operator's role.
     Command(AgentRequest),
-    /// Anyone who may watch the cluster may send it.
+    /// A read-only request, which a viewer may send too.
     Unsigned(Request),
 }
 

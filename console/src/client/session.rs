@@ -23,7 +23,7 @@ const TIMEOUT: Duration = Duration::from_secs(20);
 /// A connection, with the latest cluster state that it has received.
 pub struct Session {
     pub connection: Connection,
-    /// It changes only in [`Self::next_cluster_state`] and [`Self::refresh`].
+    /// Changes only in [`Self::next_cluster_state`] and [`Self::refresh`].
     pub cluster_state: ClusterState,
 }
 
@@ -132,7 +132,8 @@ impl Session {
     }
 }
 
-/// Succeeds if there is no failure. Otherwise gives one that names each different cause once.
+/// Merges failures into a single failure that names each distinct cause once. `Ok` if there are
+/// none.
 pub fn combine_failures(failures: impl IntoIterator<Item = Failure>) -> Result<(), Failure> {
     let combined = failures.into_iter().reduce(|mut all, next| {
         if !all.message.contains(&next.message) {

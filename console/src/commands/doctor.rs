@@ -120,7 +120,9 @@ enum Verdict {
 /// One check's failure or warning, in the form that `--json` prints.
 #[derive(Serialize)]
 struct Problem {
+    /// The name of the check, such as `lanes` or `clocks`.
     check: &'static str,
+    /// False for a mere warning.
     failed: bool,
     nodes: Vec<NodeName>,
     text: String,

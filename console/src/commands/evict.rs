@@ -140,6 +140,7 @@ impl Evict {
     }
 }
 
+/// Whether the step lacks a quorum, and `member` is among the members that it waits for.
 fn lacks_quorum_without(step: &StepStatus, member: &MemberName) -> bool {
     let wait = step.wait.as_ref();
     wait.is_some_and(|wait| wait.kind == WaitKind::Quorum) && step.waiting_for.contains(member)

@@ -20,7 +20,7 @@ use crate::{output, show};
 /// How long to wait for a node that is up to report a job that has ended everywhere else.
 const REPORT_LAG: Duration = Duration::from_secs(5);
 
-/// Starts the job on every node. If one refuses, the job is cancelled on all.
+/// Starts the job on every node. If any node refuses, the job is cancelled on all.
 pub async fn start(
     session: &mut Session,
     id: &JobId,
@@ -72,7 +72,8 @@ fn unreported(shares: &[JobStatus]) -> impl Iterator<Item = &NodeName> {
     nodes.filter(|node| shares.iter().all(|share| share.node != **node))
 }
 
-/// Fails with the causes, leaving out the shares that failed only because another node did.
+/// Fails if any share has failed. The message leaves out the shares that failed only because
+/// another node did.
 fn check_none_failed(id: &JobId, shares: &[JobStatus]) -> Result<(), Failure> {
     let mut causes: Vec<_> = shares.iter().filter(|share| share.has_failed()).collect();
     if causes.iter().any(|share| share.blames.is_none()) {
@@ -140,7 +141,7 @@ pub fn print_id(global: &GlobalOptions, id: &JobId) {
     }
 }
 
-/// Before something that is meant for all nodes: warns of each node that is not up.
+/// Warns of each node that is not up. Call it before work that is meant for all nodes.
 pub fn warn_of_absent_nodes(cluster_state: &ClusterState) {
     for node in absent_nodes(cluster_state) {
         output::note(format!(
@@ -151,8 +152,9 @@ pub fn warn_of_absent_nodes(cluster_state: &ClusterState) {
     }
 }
 
-/// As [`warn_of_absent_nodes`], and asks too, since a result without them could pass for that of
-/// all nodes. It does not ask about drained nodes, which an operator has left out on purpose.
+/// As [`warn_of_absent_nodes`], but also asks for confirmation, since a partial result could be
+/// mistaken for the result of all nodes. Drained nodes need no confirmation, since an operator has
+/// left them out on purpose.
 pub fn confirm_absent_nodes(
     global: &GlobalOptions,
     cluster_state: &ClusterState,

@@ -50,8 +50,9 @@ pub struct Heat {
 impl Operation for Heat {
     const COMMAND: &str = "heat";
 
-    /// The requests for `--probe`. Each pair of nodes is probed once: the nodes form a ring, and
-    /// each takes the half of it that lies ahead. In a large cluster each takes an even sample.
+    /// The requests for `--probe`. To probe each pair once, the nodes are put in a ring, and each
+    /// node probes the half of the ring that lies ahead of it. In a large cluster, it probes an
+    /// evenly spaced sample of that half.
     fn requests(&self, planner: &Planner) -> Result<Vec<AgentRequest>, Failure> {
         let nodes = planner.targets(&self.nodes)?;
         let size = nodes.len();
@@ -81,7 +82,7 @@ impl Operation for Heat {
 }
 
 impl Heat {
-    /// Probes the links between all nodes.
+    /// The command `heat links --probe`, for all nodes.
     pub fn probe_links() -> Self {
         Self {
             map: Some(MapKind::Links),

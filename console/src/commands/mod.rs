@@ -1,8 +1,8 @@
-//! The commands that need no terminal UI, and the list of them.
+//! The subcommands that need no terminal UI.
 //!
 //! A command is one struct: its fields are its arguments, its doc comment is its help, and its
-//! `run` sends its requests and prints the result. A group of subcommands, such as `store`, lists
-//! its own. `following`, `parsing` and `sending` hold what several commands share.
+//! `run` sends its requests and prints the result. A group such as `store` is an enum of such
+//! structs. `following`, `parsing` and `sending` hold what several commands share.
 
 pub mod allreduce;
 mod cluster;

@@ -306,8 +306,8 @@ fn knows_of_drain(node: &NodeInfo) -> bool {
     node.summary.as_ref().is_some_and(|summary| summary.drained)
 }
 
-/// Waits until `obstacle` gives `None`. A node that is down is not waited for, since it reads the
-/// record when it is back.
+/// Waits until `obstacle`, which says why the node is not ready, returns `None`. A node that is
+/// down is not waited for, since it reads its record when it is back.
 async fn wait_for_node(
     session: &mut Session,
     name: &NodeName,

@@ -1,4 +1,5 @@
-//! The usual ends of a command that has planned its requests: send them, or only list them.
+//! The last step of most commands: send the planned requests and print the results, or for
+//! `--dry-run` only list the requests.
 
 use anyhow::Result;
 use serde_json::{Value, json};
@@ -31,7 +32,7 @@ pub async fn send_and_print(
             .collect();
         output::document(json!({ "results": results }));
     } else {
-        // The one JSON document will be the error.
+        // Standard output is kept for one JSON document, which will be the error.
         done.iter().for_each(|(_, text)| output::note(text));
     }
     Ok(combine_failures(failures)?)

@@ -286,7 +286,7 @@ fn parse_weight(text: &str) -> Result<f64, String> {
     weight.ok_or_else(|| "a weight must be a finite number, and not negative".to_owned())
 }
 
-/// The failure "run R has `lack`", with a hint that depends on whether there is such a run.
+/// Builds the failure "run R has `lack`". Its hint depends on whether the run exists.
 pub fn run_lacks(cluster_state: &ClusterState, run: &RunName, lack: &str) -> Failure {
     let runs = cluster_state.runs();
     let hint = if runs.iter().any(|known| known.name == run) {

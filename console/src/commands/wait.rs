@@ -105,7 +105,8 @@ impl Wait {
     }
 }
 
-/// Returns when `check` passes. It keeps waiting while no agent answers: they may be starting.
+/// Returns when `check` passes. Keeps waiting while no agent answers, since the agents may still be
+/// starting.
 async fn until(
     mut connection: Connection,
     check: impl Fn(&ClusterState) -> Result<(), String>,

@@ -1,9 +1,9 @@
-//! The demo's agents and their temporary folder. Both go away when this is dropped, and also when
-//! this process is killed.
+//! The demo's agents and their temporary folder. Both go away when the [`DemoCluster`] is dropped,
+//! and also when this process is killed.
 //!
-//! The agents stop when their input, a pipe from this process, closes. A shell removes the folder
-//! when its own input closes, which happens once this process and every agent and worker have
-//! exited.
+//! Two pipes ensure that. The agents stop when their standard input, a pipe from this process,
+//! closes. A helper shell removes the folder when its own standard input closes, which happens once
+//! this process and every agent and worker have exited.
 
 use std::io::{self, PipeWriter};
 use std::os::unix::process::CommandExt;
@@ -24,7 +24,8 @@ pub struct DemoCluster {
     nodes: u16,
     /// The shell that removes the folder.
     cleaner: Child,
-    /// The cleaner's input. Each agent holds a copy of it as its output.
+    /// The write end of the cleaner's standard input. Each agent holds a copy as its standard
+    /// output, so the folder outlives them all.
     keep_folder: Option<PipeWriter>,
     agents: Vec<Child>,
 }

@@ -40,7 +40,8 @@ pub async fn restart(cluster: &mut DemoCluster) -> Result<()> {
     Ok(())
 }
 
-/// Kills each node that the UI names, and restarts the dead ones `DOWNTIME` after the last kill.
+/// Kills each node that the UI names, and restarts the dead agents [`DOWNTIME`] after the last
+/// kill.
 pub async fn kill_on_request(cluster: &mut DemoCluster, mut requests: mpsc::Receiver<NodeName>) {
     let mut has_dead_agent = false;
     loop {

@@ -85,7 +85,7 @@ impl Headless<'_> {
         Ok(round)
     }
 
-    /// Shows some rounds of the automatic run, and then triggers one of the manual run.
+    /// Shows some rounds of the automatic run, and then triggers a round of the manual run.
     async fn average(&mut self) -> Result<Vec<CheckedRound>> {
         let mut rounds = Vec::new();
         while rounds.len() < ROUNDS {
@@ -199,7 +199,7 @@ impl Headless<'_> {
         Ok(json!({ "node": node, "seconds": seconds, "finding": finding }))
     }
 
-    /// Waits for a round of that many members that ends after that moment, and prints it.
+    /// Waits for a round with `members` members that ends later than `after`, and prints it.
     async fn await_round_of(&mut self, members: usize, after: Instant) -> Result<()> {
         loop {
             let round = self.trainers.next_round().await?;

@@ -24,7 +24,8 @@ use crate::client::Subscription;
 use crate::options::GlobalOptions;
 use crate::{output, ui};
 
-/// It is long because the model must learn to add, and its trainers run at the lowest priority.
+/// The time limit of `--headless`. It is long because the model must learn to add, and its trainers
+/// run at the lowest priority.
 const HEADLESS_LIMIT: Duration = Duration::from_secs(900);
 
 /// Run a local cluster that trains and serves a small model, with the console on top

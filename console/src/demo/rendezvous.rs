@@ -19,7 +19,7 @@ const STORE: &str = "meeting";
 /// The time between two clients' arrivals, so that a barrier that opened early would be caught.
 const ARRIVAL_GAP: Duration = Duration::from_millis(20);
 
-/// The result: that many clients have met at that store.
+/// The result for the report: how many clients met, and at which store.
 #[derive(Serialize)]
 pub struct Rendezvous {
     pub store: &'static str,

@@ -35,7 +35,7 @@ pub struct Answered {
     pub route: Vec<NodeName>,
 }
 
-/// Serves one checkpoint after another, until one answers the prompt correctly.
+/// Serves successive checkpoints, until the served model answers the prompt correctly.
 pub async fn serve_when_learnt(session: &mut Session, data: &Path) -> Result<Answered> {
     let mut version = 1;
     loop {

@@ -18,13 +18,13 @@ const WIDTH_FOR_VALUE: usize = 11;
 /// Fills the cell of a probe that failed.
 const FAILED: &str = "!";
 
-/// A heatmap, laid out for some room. All sizes are in characters.
+/// A heatmap, laid out for a given area. All sizes are in characters.
 pub struct Canvas<'a> {
     map: &'a Heatmap,
     pub grid: Grid,
     theme: Theme,
     label_width: usize,
-    /// Of all columns of cells together.
+    /// The width of all columns together, without the labels.
     cells_width: usize,
     cell_height: usize,
 }
@@ -93,7 +93,8 @@ impl<'a> Canvas<'a> {
         spans.into()
     }
 
-    /// Where a column starts. The columns share out the whole width, so some are one wider.
+    /// The x position at which a column starts. The columns divide the whole width, so some are one
+    /// character wider than others.
     fn column_start(&self, column: usize) -> usize {
         self.label_width + column * self.cells_width / self.grid.columns.len().max(1)
     }
@@ -122,7 +123,7 @@ impl<'a> Canvas<'a> {
         Line::styled(text, self.theme.style(Tone::Faint))
     }
 
-    /// One line of a row. Only the middle one has the label and the values.
+    /// One text line of a row. Only the row's middle line has the label and the values.
     fn row_line(
         &self,
         row: usize,

@@ -1,4 +1,4 @@
-//! Bins a heatmap's rows and columns, so that it fits the room that there is.
+//! Bins a heatmap's rows and columns, so that it fits the screen.
 
 use std::ops::Range;
 
@@ -57,7 +57,8 @@ impl Grid {
     }
 }
 
-/// Splits `0..count` into at most `room` ranges of one length. Returns that length, and the ranges.
+/// Splits `0..count` into at most `room` ranges of equal length, of which the last may be shorter.
+/// Returns that length, and the ranges.
 fn split(count: usize, room: usize) -> (usize, Vec<Range<usize>>) {
     let length = count.div_ceil(room.max(1)).max(1);
     let bin = |start: usize| start..(start + length).min(count);

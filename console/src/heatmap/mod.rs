@@ -17,7 +17,8 @@ pub use self::canvas::Canvas;
 pub use self::grid::Grid;
 use crate::show;
 
-/// The seconds that a column of the time map may cover. It takes the least that shows all history.
+/// The seconds that a column of the time map may cover. The smallest value that shows the whole
+/// history is used.
 const SECONDS_A_COLUMN: [u64; 3] = [2, 4, 5];
 const MAX_TIME_COLUMNS: u64 = 60;
 const MAX_ROUNDS: usize = 32;
@@ -83,7 +84,7 @@ pub struct Heatmap {
     /// Each row's label, and the node that it is about.
     pub rows: Vec<(String, NodeName)>,
     pub columns: Vec<String>,
-    /// Only those whose value is known.
+    /// The cells whose value is known.
     pub cells: Vec<Cell>,
     /// The scale reaches at least this high, so that noise does not look hot.
     pub min_scale: f64,

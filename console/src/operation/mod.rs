@@ -16,10 +16,11 @@ use zwerm_proto::command::Action;
 pub use self::planner::{Permission, Planner, find_node, live_node_id, read_only_denial};
 pub use self::shell_line::{serialize_duration, serialize_size};
 
-/// A command's arguments, which the UI can also build for a key.
+/// A command that both the command line and a key of the UI can give. It is implemented by the
+/// struct of the command's arguments.
 ///
-/// The type's fields must serialize under their own names, to values that its clap arguments
-/// accept. That is all that [`Operation::shell_line`] needs.
+/// The struct's fields must serialize under their own names, to values that its clap arguments
+/// accept. [`Operation::shell_line`] relies on that.
 pub trait Operation: Args + Serialize {
     /// The command's words after `zwerm`, such as `"step cancel"`.
     const COMMAND: &str;

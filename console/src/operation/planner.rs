@@ -73,7 +73,8 @@ impl<'a> Planner<'a> {
         })
     }
 
-    /// A planner that chooses among all nodes, whichever this console may command.
+    /// A planner that chooses among all nodes, including the nodes that this console may not
+    /// command.
     pub fn unrestricted(&self) -> Self {
         Self {
             cluster_state: self.cluster_state,
@@ -101,13 +102,13 @@ impl<'a> Planner<'a> {
         Err(self.socket_denial(&format!("and {setting} is the whole cluster's")))
     }
 
-    /// One node, which must not be down.
+    /// The target for a named node. Fails if the node is down, or this console may not command it.
     pub fn target(&self, node: &NodeName) -> Result<NodeId, Failure> {
         self.check_node(node)?;
         live_node_id(self.cluster_state, node)
     }
 
-    /// The agent that this console is connected to, for what any agent can do.
+    /// The agent that this console is connected to, for a request that any agent can carry out.
     pub fn any_target(&self) -> Result<NodeId, Failure> {
         self.target(&self.cluster_state.via)
     }

@@ -9,7 +9,7 @@ pub enum FindingPart {
     Evidence,
     /// What to do, in words.
     Remedy,
-    /// A command that does it.
+    /// A command that carries out a remedy.
     Action,
 }
 

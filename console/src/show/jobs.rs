@@ -61,7 +61,8 @@ pub fn job_fraction(cluster_state: &ClusterState, share: &JobStatus) -> Option<f
     (expected > 0).then(|| moved as f64 / expected as f64)
 }
 
-/// The share that best stands for its whole job: one that failed, or else one that has not ended.
+/// The share that best represents its whole job: a failed share if there is any, or else an
+/// unfinished share.
 pub fn most_informative<'a>(shares: impl Iterator<Item = &'a JobStatus>) -> Option<&'a JobStatus> {
     shares.max_by_key(|share| {
         (

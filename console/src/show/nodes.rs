@@ -71,7 +71,7 @@ fn gpus_in_brief(gpus: &Gpus) -> String {
     }
 }
 
-/// A sentence for the agent, one for the machine, and one for each disk and each GPU.
+/// The lines of `zwerm node show`: the agent, its work, the machine, each disk and each GPU.
 pub fn node_details(cluster_state: &ClusterState, node: &NodeInfo) -> Vec<String> {
     let Some((summary, age)) = node.summary.as_ref().zip(node.summary_age) else {
         return vec!["Nothing recent is known of it.".to_owned()];

@@ -42,7 +42,7 @@ pub fn request_tokens(request: &Request) -> String {
     format!("{}+{}", request.prompt_tokens, request.tokens)
 }
 
-/// The servers that a request passes, after what it waits for or how it ended, if either applies.
+/// A request's state in one line: how it ended or what it waits for, its hops, and its failovers.
 pub fn request_route(request: &Request) -> String {
     let mut parts = Vec::new();
     if let Some(ending) = &request.ending {

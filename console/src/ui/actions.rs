@@ -17,7 +17,8 @@ pub fn cannot(text: &str) -> Failure {
     FailureKind::Failed.because(text)
 }
 
-/// The run that `t` would trigger: the selected one if it is waiting, or else the only one that is.
+/// The run that `t` would trigger: the selected run if it waits for a trigger, or else the only run
+/// that does.
 pub fn run_to_trigger(shared: &Shared, selected: Option<RunName>) -> Option<RunName> {
     let waiting: BTreeSet<_> = shared
         .cluster_state
@@ -45,7 +46,7 @@ pub fn cancel_run(shared: &Shared, selected: Option<RunName>) -> KeyResult {
     confirm_cancel(shared, &run, &step::Cancel::of_run(run.clone()))
 }
 
-/// Asks before it cancels some of that run's steps.
+/// Asks for confirmation of `cancel`, which names some steps of `run`.
 pub fn confirm_cancel(shared: &Shared, run: &RunName, cancel: &step::Cancel) -> KeyResult {
     let plan = shared.plan(cancel)?;
     let steps = count(plan.requests.len(), "step");
@@ -60,7 +61,7 @@ pub fn allreduce(shared: &Shared, run: Option<RunName>) -> KeyResult {
     Ok(Outcome::Send(shared.plan(&operation)?))
 }
 
-/// In the demo: kills the last node that is up and `is_meant`.
+/// The key `K`, in the demo only: kills the last node that is up and passes the filter `is_meant`.
 pub fn kill_node(shared: &Shared, is_meant: impl Fn(&NodeName) -> bool) -> KeyResult {
     if shared.demo.is_none() {
         return Err(cannot("K kills a node only in `zwerm demo`"));

@@ -47,7 +47,7 @@ pub struct DemoControls {
     pub suggested_prompt: &'static str,
     /// Takes the nodes that the user wants killed.
     pub kill_requests: mpsc::Sender<NodeName>,
-    /// How long those stay down.
+    /// How long a killed node stays down.
     pub downtime: Duration,
 }
 
@@ -101,7 +101,8 @@ enum Source {
 struct EventLoop {
     app: App,
     source: Source,
-    /// Each view's stream of replies, by the view's index. None of them ever ends.
+    /// Each view's stream of replies, by the view's index. A stream that has no more replies stays
+    /// pending, and never ends.
     streams: Vec<LocalBoxStream<'static, Reply>>,
     /// The command that the prompt runs.
     subprocess: Option<Subprocess>,
@@ -250,7 +251,7 @@ impl EventLoop {
         Ok(())
     }
 
-    /// Opens and closes streams as the views ask. A recording has none.
+    /// Opens and closes reply streams as the views ask. A recording has no streams.
     fn update_streams(&mut self) {
         let Source::Live(connection) = &self.source else {
             return;
@@ -268,8 +269,8 @@ fn no_replies() -> LocalBoxStream<'static, Reply> {
     stream::pending().boxed_local()
 }
 
-/// Sends a request when first polled. It gives each part of the reply, then the end or an error,
-/// and then waits for ever.
+/// A stream that sends `request` when first polled. It yields each part of the reply, then the end
+/// or an error, and then stays pending.
 fn replies(access: Arc<Access>, request: StreamRequest) -> LocalBoxStream<'static, Reply> {
     // The state is the stream, or the failure to open it. It is `None` after the last reply.
     let next_reply = async |state: Option<Result<ReplyStream, Failure>>| match state? {

@@ -19,12 +19,13 @@ const ANSWERS: &str = "y: yes     any other key: No";
 
 /// What an overlay shows.
 pub enum Content {
-    /// Its lines.
+    /// The lines of the help.
     Help(Vec<String>),
     /// The finding as it was when it was opened, in case it clears.
     Finding(Box<Finding>),
     Output(CommandOutput),
-    /// The plan was made when this opened, so a yes hits what it names and nothing newer.
+    /// A question's lines, and the plan that a yes sends. The plan was made when the overlay
+    /// opened, so a yes affects only what the question names, and nothing that has started since.
     Confirm(Vec<String>, Plan),
 }
 
@@ -33,7 +34,7 @@ pub struct Overlay {
     pub content: Content,
     /// Whether the user has scrolled. Until then, output that is being written follows its end.
     has_scrolled: bool,
-    /// The first line that is shown, and the most that it can be. Drawing sets both.
+    /// The first line that is shown, and its upper limit. Drawing sets both.
     top: usize,
     max_top: usize,
 }

@@ -20,13 +20,13 @@ use self::task::ConnectionTask;
 use super::dial::{Access, new_command};
 use crate::operation::{AgentRequest, Permission};
 
-/// The most commands that may wait to be sent. Further ones fail.
+/// The most commands that may wait to be sent. Beyond that, [`Connection::send`] fails.
 const MAX_QUEUED: usize = 4_096;
 
 /// What arrives on a connection.
 pub enum Incoming {
     ClusterState(ClusterState),
-    /// A change to the state before it. Only [`Connection::next_raw`] gives these.
+    /// A change to the previous cluster state. Only [`Connection::next_raw`] returns patches.
     Patch(Patch),
     /// Each event comes once, even across a change of agent.
     Events(Vec<Event>),
@@ -68,15 +68,18 @@ enum Outgoing {
     Watch(Watch),
 }
 
-/// A handle to the background task. Several may use one task, one after another.
+/// A handle to the background task. Successive handles may share a task, as the commands of a
+/// script do.
 #[derive(Clone)]
 pub struct Connection {
     pub access: Arc<Access>,
+    /// What this console may command.
     pub permission: Permission,
     outgoing: mpsc::Sender<Outgoing>,
-    /// Each comes with the mark of the subscription that it belongs to.
+    /// Messages from the task, each with the mark of the subscription that it belongs to.
     incoming: Arc<Mutex<mpsc::Receiver<(u64, Incoming)>>>,
-    /// Identifies this handle's subscription. What has another mark was for an earlier handle.
+    /// A random id of this handle's subscription. Messages with another mark were meant for an
+    /// earlier handle, and are dropped.
     mark: u64,
     /// The latest state, to which [`Self::next`] applies patches.
     cluster_state: Option<ClusterState>,
@@ -104,7 +107,8 @@ impl Connection {
         }
     }
 
-    /// A handle that takes over from this one, and starts with a fresh, whole state.
+    /// A new handle to the same task. It replaces `self`, and first receives a whole, fresh cluster
+    /// state.
     pub fn resubscribe(&self, subscription: Subscription) -> Self {
         let watch = subscription.to_watch();
         self.outgoing.try_send(Outgoing::Watch(watch)).ok();

@@ -30,13 +30,14 @@ pub struct ConnectionTask {
     /// The latest subscription.
     watch: Watch,
     outgoing: mpsc::Receiver<Outgoing>,
-    /// Each goes with the mark of the subscription that it belongs to.
+    /// Messages for the handles, each with the mark of the subscription that it belongs to.
     incoming: mpsc::Sender<(u64, Incoming)>,
-    /// These are sent again after a reconnection. Their targets carry each out only once.
+    /// Commands without a result yet, which are sent again after a reconnection. An agent carries
+    /// out each command id only once.
     unanswered: HashMap<CommandId, Command>,
     /// The sequence number and the time of each node's last event.
     last_events: BTreeMap<NodeName, (u64, i64)>,
-    /// Where agents have been seen.
+    /// The addresses of agents that the cluster state has shown as up.
     addresses: BTreeSet<String>,
 }
 
@@ -74,7 +75,8 @@ impl ConnectionTask {
         }
     }
 
-    /// Connects to an agent, and passes messages both ways until it is lost.
+    /// Connects to an agent, repeats the unanswered commands and the subscription, and then passes
+    /// messages both ways. Returns only when the connection is lost.
     async fn use_one_agent(&mut self) -> Result<std::convert::Infallible, Failure> {
         let Transport {
             stream,
@@ -86,7 +88,8 @@ impl ConnectionTask {
             FailureKind::Unreachable.because(format!("lost {description}: {cause}"))
         };
         let (reader, mut writer) = tokio::io::split(stream);
-        // As a stream, a frame that is half read survives the `select!` below.
+        // `read_frame` is not cancel-safe. Inside a stream, a half-read frame survives the
+        // `select!` below.
         let frames = futures::stream::unfold(reader, |mut reader| async move {
             Some((read_frame(&mut reader).await, reader))
         });
@@ -193,8 +196,8 @@ impl ConnectionTask {
     }
 }
 
-/// Reads one length-prefixed frame. A large one may take long over a slow link, so the time limit
-/// is on each pause between its bytes.
+/// Reads one length-prefixed frame. A large frame may take long over a slow link, so the time limit
+/// applies to each pause between bytes.
 async fn read_frame(reader: &mut (impl AsyncRead + Unpin)) -> io::Result<Vec<u8>> {
     let silent = |_| io::Error::other("it has stopped answering");
     let length = timeout(SILENCE_LIMIT, reader.read_u32())

@@ -1,4 +1,4 @@
-//! `zwerm cluster list` and `revoke`: who holds a key to the cluster, and taking one away.
+//! `zwerm cluster list`, which shows who holds a key to the cluster, and `zwerm cluster revoke`.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -213,8 +213,8 @@ async fn reconnect_avoiding(
 /// The cluster's roster, and the invitations that this console knows of.
 struct Keys {
     holders: Holders,
-    /// By key: those that this context issued, that a member joined with, or that are revoked. Only
-    /// the first kind has details.
+    /// The invitations, by key, that this context issued, that a member joined with, or that are
+    /// revoked. Details are known only for the ones that this context issued.
     invitations: BTreeMap<String, Option<IssuedInvitation>>,
 }
 

@@ -73,10 +73,10 @@ impl JobOptions {
     }
 }
 
-/// What the arguments of any job's subcommand come to.
+/// A dataset job as parsed from the arguments of any subcommand: what to do, where, and how.
 pub struct Job {
     pub task: Task,
-    /// `None` means this process, and an empty list all nodes.
+    /// `None` means this process, and an empty list means all nodes.
     pub nodes: Option<Vec<NodeName>>,
     pub mode: JobMode,
 }

@@ -15,8 +15,8 @@ use crate::options::GlobalOptions;
 use crate::{output, show};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
-/// How long a cancelled job may take to stop. One that takes longer is blocked on its input, and
-/// the next job removes its temporary files.
+/// How long a cancelled job may take to stop. A job that takes longer is blocked on its input. It
+/// is abandoned, and the next job removes its temporary files.
 const STOP_LIMIT: Duration = Duration::from_secs(2);
 
 /// Runs the job to its end, and prints its report.

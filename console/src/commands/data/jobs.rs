@@ -239,8 +239,8 @@ pub struct Dataset {
     options: JobOptions,
 }
 
-/// A new job for that task: its id, and the request for each node. With no nodes named, or for a
-/// scatter no receivers, it takes all that are up.
+/// Plans a new job for `task`, and returns its id and the request for each node. If no nodes are
+/// named (for a scatter, no receivers), the job runs on all nodes that can take work.
 pub fn plan_job(
     planner: &Planner,
     mut task: Task,

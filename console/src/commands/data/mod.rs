@@ -1,5 +1,5 @@
-//! `zwerm data`: the list of its subcommands, and those that only read: `info`, `cat` and `list`.
-//! The others start a job, and are in `jobs`.
+//! `zwerm data`: the list of its subcommands, and the read-only `info`, `cat` and `list`. The other
+//! subcommands start a job, and are in `jobs`.
 
 mod arguments;
 mod in_process;

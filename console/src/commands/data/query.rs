@@ -30,7 +30,7 @@ pub fn query_requests(
     Ok(to_each(planner.targets(nodes)?, &Action::AskData { query }))
 }
 
-/// The query that only checks what a request for a dataset job would do.
+/// Turns a request for a dataset job into the query for its dry run. `None` for any other request.
 pub fn dry_run_query(request: &AgentRequest) -> Option<Query> {
     match &request.action {
         Action::Data(job) => Some(Query::DryRun {
@@ -90,8 +90,8 @@ pub async fn next_answer(replies: &mut ReplyStream) -> Result<Option<Answer>, Fa
     answer
 }
 
-/// One node's report of a job. Only a dataset job that is done has one, and only an operator can
-/// fetch it.
+/// Fetches one node's report of a job. `None` unless it is a dataset job that is done, and this
+/// console may query that node.
 pub async fn fetch_report(session: &Session, share: &JobStatus) -> Option<Report> {
     if share.state != JobState::Done || share.is_allreduce() {
         return None;

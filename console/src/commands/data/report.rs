@@ -11,8 +11,8 @@ use crate::{output, show};
 /// With more ranks than this, only the range of their counts is printed.
 const MAX_RANKS: usize = 32;
 
-/// Prints each node's answer. With `--json` it adds them to `document` as `results`, and if there
-/// is only one, that one's fields too.
+/// Prints each node's answer. With `--json`, the answers are added to `document` as `results`. The
+/// fields of a single answer are also copied to the top level.
 pub fn print_answers(global: &GlobalOptions, answers: &[(NodeName, Answer)], mut document: Value) {
     if !global.json {
         return print_answers_as_text(answers, document["dry_run"] == true);

@@ -25,8 +25,8 @@ use crate::operation::{AgentRequest, Planner};
 use crate::options::GlobalOptions;
 use crate::{output, show};
 
-/// How long to wait for a change to spread. It is longer than it takes to count a silent node as
-/// down, and then to agree without it.
+/// How long to wait for a change to reach all nodes. This leaves time to declare a silent node
+/// down, and then to agree without that node.
 const SETTLE_LIMIT: Duration = Duration::from_secs(12);
 
 /// Show or set the graph on which a run's members mix with their neighbours
@@ -305,8 +305,8 @@ pub fn set_graph_request(
     })
 }
 
-/// Sends that request. Returns when every node that is up has saved the graph, and the run's nodes
-/// have agreed on the round from which it holds.
+/// Sends a request from [`set_graph_request`]. Returns when every node that is up has saved the
+/// graph, and the run's nodes have agreed on the first round that uses it.
 pub async fn send_and_settle(
     session: &mut Session,
     request: AgentRequest,

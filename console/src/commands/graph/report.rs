@@ -204,7 +204,8 @@ impl<'a> Report<'a> {
         self.topology.size().is_none() && self.run.active_vertices().is_empty()
     }
 
-    /// If some vertices have no member: those vertices, and the metrics of the graph without them.
+    /// The vertices that have no member, and the metrics of the graph without them. `None` if no
+    /// vertex is vacant.
     fn without_vacant(&self) -> Option<(Vec<Vertex>, GraphMetrics)> {
         let working = self.run.working(&self.graph);
         let occupied = self.run.active_vertices();
@@ -215,7 +216,7 @@ impl<'a> Report<'a> {
         (working != self.graph).then(|| (vacant.collect(), GraphMetrics::of(&working, &self.graph)))
     }
 
-    /// Whether this member is the one on one of the graph's vertices.
+    /// Whether this member occupies a vertex of the graph.
     fn has_vertex(&self, member: &GraphMember) -> bool {
         let Some(vertex) = member.status.vertex else {
             return false;

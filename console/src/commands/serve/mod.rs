@@ -249,8 +249,8 @@ impl Rebalance {
         if let Some(server) = servers.iter().find(is_moving) {
             return Some(Pending::of(server));
         }
-        // Each server counts the rebalances that it was asked for. The leader announces, for each
-        // server, how many of those it has answered.
+        // Each server counts the rebalance requests that it has received. The leader announces, for
+        // each server, how many of those requests it has answered with a plan.
         let is_answered = |server: &Server| {
             let earlier = before
                 .iter()

@@ -56,7 +56,10 @@ struct Question {
     blocks: usize,
     servers: Vec<GivenServer>,
     num_blocks: Option<usize>,
+    /// The id of the server that considers moving.
     local: Option<Id>,
+    /// Petals' threshold: a server moves if the bottleneck is below this share of what moving would
+    /// reach.
     balance_quality: Option<f64>,
 }
 

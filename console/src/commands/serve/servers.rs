@@ -30,9 +30,9 @@ pub fn serving_nodes(
     Ok(targets)
 }
 
-/// The request for an answer. It goes to the entry node, which drives the generation: `via`, or
-/// else a node that has answered before and so has the model's head loaded, or else one that holds
-/// its first blocks.
+/// The request for a generation, addressed to its entry node. That is `via` if given, or else a
+/// node that has answered before and so has the model's head loaded, or else a node that holds the
+/// model's first blocks.
 pub fn generation_request(
     planner: &Planner,
     generation: Generation,
@@ -122,8 +122,8 @@ impl Pending {
     }
 }
 
-/// Shows progress until `pending` gives `None`. It needs no time limit, since the agents have one
-/// for each thing that it may wait for.
+/// Shows progress until `pending` returns `None`. There is no time limit here, since the agents put
+/// their own limit on everything that a caller waits for.
 pub async fn await_servers(
     session: &mut Session,
     pending: impl Fn(&ClusterState) -> Option<Pending>,

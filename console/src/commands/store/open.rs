@@ -153,8 +153,10 @@ pub async fn open_and_await(session: &mut Session, spec: Spec) -> Result<(), Fai
     Err(failure)
 }
 
+/// Whether clients can use a store that is being opened.
 enum Readiness {
     Ready,
+    /// Not yet. The text completes "has waited for".
     WaitsFor(String),
     Failed(Failure),
 }

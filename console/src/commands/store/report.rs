@@ -122,7 +122,8 @@ pub fn print_details(store: &StoreInfo, contents: Option<&Contents>, age: Durati
     }
 }
 
-/// After a table of the first `listed` of `total` things: how many it left out.
+/// Prints "and N more" after a table that shows only some of `total` things. The agent listed
+/// `listed` of them.
 fn print_remainder(total: usize, listed: usize, noun: &str) {
     let shown = listed.min(MAX_ROWS);
     if total > shown {

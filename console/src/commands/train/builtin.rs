@@ -200,7 +200,7 @@ async fn send_and_print_run(
     Ok(())
 }
 
-/// Waits until the trainers on the requests' nodes have all settled. Fails if one of them fails, or
+/// Waits until the trainers on the requests' nodes have all settled. Fails if a trainer fails, or
 /// its node goes down.
 pub async fn await_trainers(
     session: &mut Session,

@@ -24,7 +24,7 @@ pub type PastRuns = BTreeMap<RunName, RunHistory>;
 pub struct RunHistory {
     /// The furthest round that any agent knows of.
     pub round: u64,
-    /// Its members died without closing the run.
+    /// The run's members died without closing it.
     was_interrupted: bool,
     pub samples: Vec<Sample>,
 }

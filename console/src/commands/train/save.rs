@@ -1,5 +1,5 @@
 //! `zwerm train save`: writes a run's model from a checkpoint. A run that is training is first
-//! asked for a fresh one.
+//! asked for a fresh checkpoint.
 
 use std::path::Path;
 use std::time::{Duration, Instant};

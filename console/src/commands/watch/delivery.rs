@@ -22,10 +22,11 @@ const LIMIT: Duration = Duration::from_secs(30);
 /// The backoff between tries of a webhook grows fourfold, from the first to the longest.
 const FIRST_BACKOFF: Duration = Duration::from_secs(1);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
-/// The most alarms that wait for one receiver. Further ones are only printed.
+/// The most alarms that may wait for a receiver. Further alarms are only printed.
 const MAX_QUEUED: usize = 1_024;
 
-/// A thread and a queue for each receiver, so that one that is down does not hold up the other.
+/// A thread and a queue for each receiver, so that a stuck command and a dead webhook do not delay
+/// each other.
 pub struct Delivery {
     queues: Vec<SyncSender<Value>>,
 }

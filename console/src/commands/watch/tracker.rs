@@ -56,7 +56,7 @@ struct TrackedFinding {
     raised_as: Option<Severity>,
 }
 
-/// A time in which no agent answers.
+/// A period in which no agent answers.
 struct Outage {
     since: Duration,
     has_raised: bool,
@@ -103,7 +103,8 @@ impl Tracker {
         if outage.as_ref().is_some_and(|outage| outage.has_raised) {
             alarms.push(Alarm::Reachable);
         }
-        // A finding has not cleared if it is now another's effect, or has become less severe.
+        // A finding has not cleared if it is now listed as an effect of another finding, or has
+        // only become less severe.
         let present: BTreeSet<_> = findings
             .iter()
             .flat_map(|finding| finding.effects.iter().chain([finding]))

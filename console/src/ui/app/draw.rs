@@ -18,7 +18,7 @@ use crate::ui::tabs::{Tab, Tabs};
 use crate::ui::view::KeyHint;
 use crate::ui::widgets::{Text, lines, plain, severity_mark, text_field};
 
-/// These follow a view's own keys on the bottom line, however narrow it is.
+/// The hints that follow a view's own hints on the bottom line, however narrow the screen is.
 const GLOBAL_KEY_HINTS: &[KeyHint] = &[(":", "command"), ("?", "help"), ("q", "quit")];
 
 impl App {

@@ -154,7 +154,8 @@ impl App {
         Effect::None
     }
 
-    /// A key goes to the replay first, then to the view, and then to the keys of every view.
+    /// Offers a key to the replay controls, then to the shown view, and last to
+    /// [`Self::on_global_key`].
     fn on_view_key(&mut self, key: KeyCode) -> Effect {
         if let (Some(playback), KeyCode::Char(letter)) = (&mut self.shared.playback, key) {
             let before = playback.at;
@@ -220,7 +221,7 @@ impl App {
         }
     }
 
-    /// Does what a key has asked for.
+    /// Applies the outcome of a key to the screen, and returns whatever needs I/O as an effect.
     fn apply(&mut self, result: KeyResult) -> Effect {
         match result {
             Err(failure) => self.notify(Tone::Bad, &failure.message),

@@ -38,10 +38,11 @@ pub enum Message {
     Incoming(Box<Incoming>),
     /// A request could not be queued.
     SendFailed(Failure),
-    /// From the stream of the view with that index.
+    /// A part of the reply on a view's stream, with that view's index.
     Reply(usize, Box<Reply>),
     /// From the command that the prompt runs.
     Command(CommandEvent),
+    /// The terminal has closed.
     HangUp,
 }
 
@@ -207,7 +208,7 @@ impl App {
         self.move_selection(0);
     }
 
-    /// In the view that is shown. See [`View::move_selection`].
+    /// Moves the selection of the shown view. See [`View::move_selection`].
     fn move_selection(&mut self, by: isize) {
         if let Some(cluster_state) = &self.shared.cluster_state {
             let (view, context) = self.tabs.shown_mut().split(&self.shared);

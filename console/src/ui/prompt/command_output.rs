@@ -1,4 +1,4 @@
-//! What the command that the prompt runs has printed so far.
+//! Collects the output of the command that the `:` prompt runs, for the overlay to show.
 
 use std::collections::VecDeque;
 
@@ -10,9 +10,9 @@ const MAX_LINE_BYTES: usize = 1_500;
 /// What a running command does.
 pub enum CommandEvent {
     Printed(Vec<u8>),
-    /// It waits for a yes or a no.
+    /// The command waits for a yes or a no.
     Asked(String),
-    /// With an error if it failed.
+    /// The command has ended, with an error if it failed.
     Exited(Result<(), String>),
 }
 
@@ -20,7 +20,7 @@ pub enum CommandEvent {
 pub struct CommandOutput {
     /// The command's line, without `zwerm`.
     pub command: String,
-    /// The last one is still being written.
+    /// The output so far. The last line is still being written.
     pub lines: VecDeque<Vec<u8>>,
     pub question: Option<String>,
     /// `None` while it runs.

@@ -90,8 +90,8 @@ fn candidates(
     }
 }
 
-/// The values of an argument: its fixed choices, or else the names in the cluster that its own name
-/// suggests.
+/// The candidate values of an argument: its fixed choices, or else the cluster's nodes, runs,
+/// models, stores, steps or jobs, depending on the argument's name.
 fn values(arg: &Arg, top_command: &str, cluster_state: Option<&ClusterState>) -> Vec<String> {
     let fixed = arg.get_possible_values();
     let Some(cluster_state) = cluster_state.filter(|_| fixed.is_empty()) else {

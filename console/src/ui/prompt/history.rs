@@ -1,4 +1,5 @@
-//! The file that keeps the prompt's past lines. Without it, they last as long as the console.
+//! Loads and saves the prompt's history. If its file cannot be used, the history lasts only as long
+//! as the console.
 
 use std::path::PathBuf;
 

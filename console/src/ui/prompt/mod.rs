@@ -83,7 +83,7 @@ impl Prompt {
 
     /// Adds a line to the history, unless it may hold a secret.
     pub fn remember(&mut self, line: &str) {
-        // A token that is damaged is not redacted, but `cluster join` may still be given one.
+        // `redact` does not recognise a damaged token, so no line with `join` is kept.
         let is_join =
             split_words(line).is_some_and(|words| words.iter().any(|word| word == "join"));
         if is_join || redact(line) != line {
