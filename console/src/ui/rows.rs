@@ -37,7 +37,7 @@ impl RowFilter {
         self.only_faults = false;
     }
 
-    /// Sorts by the next of that many columns, and after the last by none.
+    /// Sorts by the next column, of `columns` in all. After the last column, turns sorting off.
     pub fn sort_by_next(&mut self, columns: usize) {
         let column = self.sort.map_or(0, |sort| sort.column + 1);
         self.sort = (column < columns).then_some(Sort {
@@ -143,8 +143,9 @@ fn parse_quantity(text: &str) -> Option<f64> {
         .or((text == "now").then_some(0.0))
 }
 
-/// Moves a selection down by that many rows, or up if negative. A selection is a row's id, so it
-/// stays put when other rows come and go. If its own row has gone, it starts from the first.
+/// Moves a selection down by `by` rows, or up if negative. A selection is a row's id, so it stays
+/// put when other rows come and go. If the selected row has gone, the move starts from the first
+/// row.
 pub fn move_selection<'a, T: PartialEq + Clone + 'a>(
     selected: &mut Option<T>,
     ids: impl IntoIterator<Item = &'a T>,

@@ -22,7 +22,8 @@ use crate::theme::Theme;
 /// How long to wait for each stream that the view opens, as the Jobs view does to list datasets.
 const STREAM_LIMIT: Duration = Duration::from_secs(5);
 
-/// A UI with no terminal. Make one, load a recording or a live cluster into it, and render it.
+/// A UI with no terminal, for `zwerm snapshot`. Create it, load a recording or a live cluster into
+/// it, and render it.
 pub struct Screenshot {
     app: App,
 }

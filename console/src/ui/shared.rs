@@ -22,12 +22,13 @@ pub struct Shared {
     pub now: Duration,
     /// The time of day, for the header.
     pub clock: String,
-    /// `None` until the first has come. It stays when the agent is lost.
+    /// `None` until the first state has arrived. The last state is kept when the agent is lost.
     pub cluster_state: Option<ClusterState>,
-    /// The value of `now` when it last changed.
+    /// The value of `now` when `cluster_state` last changed.
     pub updated_at: Duration,
-    /// Counts its changes, so that a view can tell whether what it has cached still holds.
+    /// Counts the changes of `cluster_state`, so that a view can tell whether its cache is stale.
     pub revision: u64,
+    /// The diagnosis of `cluster_state`.
     pub findings: Vec<Finding>,
     /// Why there is no agent at the moment.
     pub lost: Option<String>,
@@ -102,7 +103,7 @@ impl Shared {
             .filter(|finding| finding.severity != Severity::Note)
     }
 
-    /// The nodes that those findings name.
+    /// The nodes that the serious findings name.
     pub fn nodes_at_fault(&self) -> BTreeSet<&NodeName> {
         self.serious_findings()
             .flat_map(|finding| &finding.nodes)

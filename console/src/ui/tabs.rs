@@ -24,7 +24,7 @@ impl Tab {
         }
     }
 
-    /// The view, to be changed, and the context to call it with.
+    /// Borrows the view mutably, together with the context to call it with.
     pub fn split<'a>(&'a mut self, shared: &'a Shared) -> (&'a mut dyn View, ViewContext<'a>) {
         let filter = &self.filter;
         (self.view.as_mut(), ViewContext { shared, filter })
@@ -36,7 +36,7 @@ pub struct Tabs {
     pub all: Vec<Tab>,
     /// The index of the tab that is shown.
     shown: usize,
-    /// The tabs that led to it, the latest last.
+    /// The tabs that led to the shown tab, the latest last. Esc goes back through them.
     history: Vec<usize>,
 }
 
@@ -95,7 +95,7 @@ impl Tabs {
         })
     }
 
-    /// As [`Self::select`], and goes to that view. Returns whether there is one.
+    /// As [`Self::select`], and also shows that view. Returns false if no view shows `subject`.
     pub fn open(&mut self, subject: &Subject, shared: &Shared) -> bool {
         let Some(index) = self.select(subject, shared) else {
             return false;
@@ -106,8 +106,8 @@ impl Tabs {
         true
     }
 
-    /// Goes to where a finding can be seen: a view that claims its kind, or else its run's members,
-    /// or else its node. The node is selected in any case.
+    /// Goes to where a finding can be seen: a view that handles its kind, or else its run's
+    /// members, or else its node. The Nodes view selects that node in any case.
     pub fn open_finding(&mut self, finding: Box<Finding>, shared: &Shared) {
         let node = finding.nodes.first().cloned();
         self.select(&Subject::Node(node.clone()), shared);

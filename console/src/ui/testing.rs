@@ -16,7 +16,8 @@ use crate::client::{Incoming, StreamRequest};
 use crate::operation::Permission;
 use crate::theme::{Palette, Theme};
 
-/// `wait` is its kind and its text, and `from` the members that it waits for.
+/// A step's status as JSON. `wait` is the kind and the text of its wait, and `from` the members
+/// that it waits for.
 fn step(node: &str, run: &str, stage: &str, wait: (&str, &str), from: &[&str]) -> Value {
     let exchanging = stage == "running_allreduce";
     json!({
@@ -31,7 +32,7 @@ fn step(node: &str, run: &str, stage: &str, wait: (&str, &str), from: &[&str]) -
     })
 }
 
-/// `step` may be null.
+/// A member's status as JSON. `step` may be null.
 pub fn member(node: &str, run: &str, step: Value) -> Value {
     json!({
         "id": format!("{node}:1:{}", 100 + run.len()), "name": node, "run": run,
@@ -163,7 +164,7 @@ pub fn measured_cluster(size: usize) -> Value {
     json!({ "cluster": "lab", "via": name(0), "nodes": nodes })
 }
 
-/// An operator's UI that shows that cluster state, and two events. One of these has the text
+/// An operator's UI that shows `cluster_state` and two events, of which the newer has the text
 /// `event`.
 pub fn app_of(cluster_state: Value, event: &str) -> App {
     let theme = Theme {

@@ -1,4 +1,5 @@
-//! The events of all nodes, ordered by time. An event that several nodes logged is there once.
+//! The events of all nodes, ordered by time. An event that several nodes logged is merged into one
+//! entry.
 
 use std::collections::{BTreeSet, VecDeque};
 

@@ -35,7 +35,7 @@ pub trait View {
         &[]
     }
 
-    /// The keys for the bottom line. The last ones are dropped on a narrow screen.
+    /// The key hints for the bottom line, the most important first: a narrow screen drops the last.
     fn key_hints(&self, context: &ViewContext) -> &'static [KeyHint];
 
     /// Draws the view in `area`. It may note what it learns of the layout, such as how far a list
@@ -100,13 +100,13 @@ pub trait View {
         None
     }
 
-    /// If this is the view that shows `subject`, it selects it and returns true.
+    /// If this view can show `subject`, selects it and returns true.
     fn select(&mut self, _subject: &Subject, _context: &ViewContext) -> bool {
         false
     }
 
-    /// A view may have one stream of replies from an agent. This is called after every message,
-    /// also while the view is hidden, and returns `None` to leave the stream as it is.
+    /// Asks to open or close the view's one stream of replies from an agent. Returns `None` to
+    /// leave the stream as it is. Called after every message, even while the view is hidden.
     fn poll_stream(&mut self, _is_shown: bool, _context: &ViewContext) -> Option<StreamChange> {
         None
     }
@@ -117,7 +117,7 @@ pub trait View {
     /// Called just before new events are added to `context.timeline`.
     fn before_events(&mut self, _context: &ViewContext) {}
 
-    /// Called just after they have been added.
+    /// Called just after new events have been added to `context.timeline`.
     fn after_events(&mut self, _context: &ViewContext) {}
 }
 
@@ -161,11 +161,12 @@ pub enum Outcome {
     KillNode(NodeName),
 }
 
-/// Something that a view can show. Through it one view leads to another without naming it.
+/// Something that a view can show. A view links to another by naming a subject, so views need not
+/// know each other.
 pub enum Subject {
     /// The place where a finding's cause can be seen.
     Finding(Box<Finding>),
-    /// A member of that run, on that node if the run has one there.
+    /// A member of `run`, preferably on `node`.
     Member {
         run: Option<RunName>,
         node: Option<NodeName>,
@@ -183,7 +184,7 @@ pub enum Subject {
 
 /// What a view wants done with its stream of replies.
 pub enum StreamChange {
-    /// It takes the place of any stream that the view has open.
+    /// Open this stream, in place of any that the view has open.
     Open(Box<StreamRequest>),
     Close,
 }

@@ -31,8 +31,7 @@ pub fn panel(frame: &mut Frame, area: Rect, theme: Theme, title: &str) -> Rect {
     area.inner(Margin::new(2, 1))
 }
 
-/// As [`panel`], for one of several lists. The one with the focus, which the arrows move in, is
-/// marked.
+/// As [`panel`], for a view with several lists. The title of the list that has the focus is marked.
 pub fn list_panel(
     frame: &mut Frame,
     area: Rect,
@@ -44,7 +43,7 @@ pub fn list_panel(
     panel(frame, area, theme, &format!("{mark}{title}"))
 }
 
-/// The lower edge of the panel that has this room `inside`.
+/// The bottom border of the panel whose interior is `inside`.
 pub fn lower_edge(frame: &Frame, inside: Rect) -> Rect {
     let edge = Rect {
         y: inside.bottom(),

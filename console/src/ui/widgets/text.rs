@@ -124,7 +124,7 @@ pub fn type_into(input: &mut Input, key: KeyEvent) {
     }
 }
 
-/// For completion: the text that both start with.
+/// The longest text that both `a` and `b` start with.
 pub fn common_prefix(a: &str, b: &str) -> String {
     let pairs = a.chars().zip(b.chars());
     pairs.map_while(|(a, b)| (a == b).then_some(a)).collect()

@@ -179,8 +179,8 @@ fn label(scene: &Scene, vertex: Vertex) -> Span<'static> {
 /// Each vertex's column and row, from the area's top left.
 fn vertex_positions(scene: &Scene, area: Rect) -> BTreeMap<Vertex, Point> {
     let graph = scene.graph;
-    // The order of a walk puts neighbours side by side. A graph that changes each round keeps the
-    // order of its numbers, so that its vertices stay where they are.
+    // Ordering the vertices by a walk of the graph puts neighbours side by side. A graph that
+    // changes each round is ordered by vertex number, so that its vertices stay where they are.
     let mut ring = match scene.run.topology().changes_each_round() {
         true => graph.vertices().collect(),
         false => graph.parts().concat(),

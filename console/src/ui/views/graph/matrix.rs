@@ -16,7 +16,7 @@ use crate::theme::Tone;
 
 /// The width of a row's label, which is the number of its first vertex.
 const LABEL_WIDTH: usize = 4;
-/// The most marks before a row. If its group is larger, each mark is the worst of several.
+/// The most marks before a row. In a larger group, each mark shows the worst of several vertices.
 const MAX_MARKS: usize = 8;
 const MAX_CELL_WIDTH: usize = 4;
 
@@ -148,8 +148,8 @@ pub fn draw(frame: &mut Frame, area: Rect, scene: &Scene) {
     frame.render_widget(Paragraph::new(lines), area);
 }
 
-/// One sign for some vertices. It is reversed if one is selected, and underlined if one is a
-/// neighbour of the selected vertex.
+/// The sign of the worst mark among `vertices`. It is reversed if they include the selected vertex,
+/// and underlined if they include a neighbour of it.
 fn worst_mark(scene: &Scene, vertices: &[Vertex]) -> Option<Span<'static>> {
     let worst = vertices.iter().map(|&vertex| scene.mark(vertex)).max()?;
     let sign = worst.span(scene.theme);

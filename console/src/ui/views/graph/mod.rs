@@ -41,14 +41,15 @@ pub struct GraphView {
     run: Option<RunName>,
     vertex: Option<Vertex>,
     measured: Option<MeasuredGraph>,
-    /// A graph is shown as a drawing if it fits, and else as a matrix. The key `m` swaps these.
+    /// A graph is shown as a drawing if it fits, and otherwise as a matrix. The key `m` inverts
+    /// that choice.
     is_form_swapped: bool,
 }
 
 /// The graph on screen, with its metrics, which take too long to compute for every frame.
 struct MeasuredGraph {
     graph: Graph,
-    /// The part of it whose vertices have members. The metrics are of this part.
+    /// The subgraph whose vertices have members. `metrics` describes this subgraph.
     working: Graph,
     metrics: GraphMetrics,
 }

@@ -1,5 +1,5 @@
-//! What the drawing, the matrix and the member's panel all show: a mark for each vertex, and a rate
-//! for each edge.
+//! The data that the Graph view's drawing, matrix and member panel share: a status mark for each
+//! vertex, and a rate for each edge.
 
 use std::collections::BTreeMap;
 

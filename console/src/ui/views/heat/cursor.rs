@@ -49,7 +49,7 @@ fn is_over_time(kind: MapKind) -> bool {
     matches!(kind, MapKind::Time | MapKind::Rounds)
 }
 
-/// On a map of node by node: whether that cell is from a node to itself. The cursor skips those.
+/// On a node-by-node map: whether that cell is from a node to itself. The cursor skips such cells.
 fn is_own_link(grid: &Grid, row: usize, column: usize) -> bool {
     row == column && grid.bin_size() == (1, 1)
 }

@@ -43,7 +43,7 @@ struct MapChoice {
     part: RoundPart,
 }
 
-/// All that a map is made from.
+/// Every input of a map. The cached map is stale when any of them changes.
 #[derive(PartialEq)]
 struct CacheKey {
     choice: MapChoice,
@@ -56,7 +56,7 @@ impl Default for HeatView {
     fn default() -> Self {
         Self {
             choice: MapChoice {
-                // This is the one map that always has something to show.
+                // The time map is the only map that always has something to show.
                 kind: MapKind::Time,
                 run: None,
                 part: RoundPart::default(),
@@ -288,7 +288,7 @@ fn runs_with_rounds(cluster_state: &ClusterState) -> Vec<Run<'_>> {
     runs
 }
 
-/// After the last variant comes the first.
+/// The next variant of an enum, wrapping round after the last.
 fn next_variant<T: ValueEnum + PartialEq + Copy>(current: T) -> T {
     let all = T::value_variants();
     let index = all.iter().position(|variant| *variant == current);

@@ -1,4 +1,4 @@
-//! The lower half of the Jobs view: one node's datasets, the selected one's files, and its first
+//! The lower half of the Jobs view: a node's datasets, and the selected dataset's files and first
 //! records.
 //!
 //! The view sends each `Browser::next_query`, and puts its answer in the cache. The `draw_` methods
@@ -30,7 +30,7 @@ pub struct Browser {
     pub dataset: Option<String>,
     file: Option<String>,
     pub cache: QueryCache,
-    /// The jobs that had ended on the node when this last looked.
+    /// The jobs that had ended on the node at the last call of `expire_if_a_job_ended`.
     ended_jobs: Vec<JobId>,
 }
 

@@ -50,7 +50,7 @@ pub struct Form {
     pub is_open: bool,
     /// An index into `KINDS`.
     kind: usize,
-    /// One for each `Field`, in its order.
+    /// The text of each `Field`, indexed by its discriminant.
     inputs: [Input; 4],
     /// With `None`, the focus is on the kind of job.
     focus: Option<Field>,

@@ -50,7 +50,7 @@ pub struct JobsView {
     form: Form,
 }
 
-/// One of the view's lists. The arrows move in the one with the focus.
+/// One of the view's lists. The arrow keys move in the list that has the focus.
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Pane {
     #[default]
@@ -212,7 +212,7 @@ impl View for JobsView {
         Ok(Outcome::Send(plan))
     }
 
-    /// Sends one query at a time: the form's if it has one, or else the browser's next.
+    /// Sends one query at a time: the form's query if there is one, or else the browser's next.
     fn poll_stream(&mut self, is_shown: bool, context: &ViewContext) -> Option<StreamChange> {
         let cluster_state = context.live_cluster_state().ok().filter(|_| is_shown)?;
         let node = cluster_state.node(self.browser.node.as_ref()?)?;

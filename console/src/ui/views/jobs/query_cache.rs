@@ -35,13 +35,13 @@ pub struct QueryCache {
 struct Entry {
     query: NodeQuery,
     result: QueryResult,
-    /// `None` if it has been expired early.
+    /// `None` after [`QueryCache::expire_all`].
     expires_at: Option<Duration>,
 }
 
 struct InFlight {
     query: NodeQuery,
-    /// As much as has come.
+    /// The part of the answer that has arrived so far.
     answer: Answer,
     /// The path that the node is waiting for, if its disk is slow.
     waits_for: Option<String>,
@@ -77,7 +77,7 @@ impl QueryCache {
         expires_at.is_some_and(|expires_at| now <= expires_at)
     }
 
-    /// Has every query sent again, including the one that is on its way.
+    /// Marks every answer as stale, and abandons the query in flight, so that all are sent again.
     pub fn expire_all(&mut self) {
         for entry in &mut self.entries {
             entry.expires_at = None;

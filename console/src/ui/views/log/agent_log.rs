@@ -25,7 +25,7 @@ pub struct AgentLog {
     pub failure: Option<(String, Duration)>,
     /// What the present stream was opened for.
     following: Option<(NodeName, LogLevel)>,
-    /// A new stream starts with the recent lines again, so they must replace those that are held.
+    /// A new stream starts with the recent lines again, so its first lines must replace `lines`.
     is_reopened: bool,
 }
 

@@ -31,7 +31,7 @@ const INDENT: &str = "           ";
 #[derive(Default)]
 pub struct LogView {
     agent_log: AgentLog,
-    /// How many entries lie below the bottom of the screen. At 0, it follows new ones.
+    /// How many entries lie below the bottom of the screen. At 0, the view follows new entries.
     scrolled_back: usize,
     /// The number of entries before some are added, if the log is scrolled back.
     length_before: Option<usize>,
@@ -59,7 +59,8 @@ impl LogView {
                 entries.filter(|entry| filter.admits(std::slice::from_ref(&entry.text))),
             );
         }
-        // A filter finds every observer, also those that the line has no room to name.
+        // A filter matches any node that logged the event, even a node that the line has no room to
+        // name.
         let is_shown = |entry: &&TimelineEntry| {
             let observers = entry.observers.iter().map(|node| plain(format!("{node}:")));
             !filter.hides_rows()
@@ -237,7 +238,7 @@ pub fn draw_latest_events(frame: &mut Frame, area: Rect, shared: &Shared) {
     draw_upwards(frame, area, shared.theme, texts);
 }
 
-/// Draws as many lines as fit, so that the first one given is the lowest.
+/// Draws as many lines as fit, with the first of `texts` at the bottom.
 fn draw_upwards(frame: &mut Frame, area: Rect, theme: Theme, texts: impl Iterator<Item = Text>) {
     let mut texts: Vec<_> = texts.take(area.height.into()).collect();
     texts.reverse();

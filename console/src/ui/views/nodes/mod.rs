@@ -1,4 +1,4 @@
-//! The Nodes view: each node's health and hardware, and the keys that drain or forget one.
+//! The Nodes view: each node's health and hardware, and the keys that drain or forget a node.
 
 use std::collections::BTreeSet;
 
@@ -134,7 +134,7 @@ impl View for NodesView {
             None if context.filter.only_faults => ("No node is at fault", Vec::new()),
             None => ("No node matches", Vec::new()),
         };
-        // The table is sure of half the view. The details may take whatever it does not need.
+        // The table is guaranteed up to half the view. The details may take the rest.
         let table_height = (nodes.len().min(1_000) as u16 + 3).min(area.height / 2);
         let details_height = match area.height {
             ..14 => 0,

@@ -30,7 +30,7 @@ pub fn shown_findings<'a>(context: &ViewContext<'a>) -> Vec<&'a Finding> {
     context.shared.findings.iter().filter(is_shown).collect()
 }
 
-/// The page of findings that has the selected one, laid out as lines.
+/// The page that holds the selected finding, laid out as lines.
 pub struct Attention {
     lines: Vec<Text>,
     /// The index of the selected finding's first line.
@@ -66,7 +66,7 @@ impl Attention {
             panel.lines.push(why_empty(context));
             return panel;
         }
-        // Each finding takes at least a line, so the selected one's page cannot start earlier.
+        // Each finding takes at least a line, so the selected finding's page cannot start earlier.
         let first = selected.unwrap_or(0) / max_height * max_height;
         for (index, finding) in findings.iter().enumerate().skip(first) {
             let is_selected = selected == Some(index);
@@ -131,7 +131,7 @@ fn why_empty(shared: &Shared) -> Text {
     (text.to_owned(), tone)
 }
 
-/// A finding's lines. Only the selected one has its effects and its remedy, so that more fit.
+/// A finding's lines. To save room, only the selected finding shows its effects and its remedy.
 fn describe(
     shared: &Shared,
     finding: &Finding,

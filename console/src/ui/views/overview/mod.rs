@@ -163,8 +163,8 @@ impl View for OverviewView {
             usize::from(area.width).saturating_sub(4),
             (height / 2).saturating_sub(2).max(2),
         );
-        // From the top, each panel gets room for its `lines` and its frame, as far as there is any
-        // left. It is hidden if it has no lines, or no room for `min_lines`.
+        // `take` gives each panel, from the top, room for its `lines` and its frame while any room
+        // is left. A panel is hidden if it has no lines, or no room for `min_lines`.
         let mut rows_left = height;
         let mut take = |lines: usize, min_lines: usize| {
             let is_shown = lines > 0 && rows_left >= min_lines + 2;

@@ -19,7 +19,7 @@ const MAX_LABEL_WIDTH: usize = 16;
 /// The width of the columns on the right: the throughput, the present rate, the cache and the
 /// state.
 const FIGURES_WIDTH: usize = 30;
-/// The lines that are not servers': the axis, two of totals, and two of text.
+/// The lines besides the servers' rows: the axis, two lines of totals, and two of text.
 const OTHER_LINES: usize = 5;
 
 /// Draws the axis, a row for each server that fits, the totals, and a line about the `selected`

@@ -33,7 +33,7 @@ pub struct Chat {
 
 #[derive(PartialEq)]
 enum AnswerState {
-    /// With what the request waits for, if it is held up.
+    /// The answer is being generated. The text says what the request waits for, if it is held up.
     Running(Option<String>),
     Done,
     /// The answer reached its limit of tokens before the model ended it.
@@ -142,7 +142,7 @@ impl Chat {
         Ok(StreamRequest::command(cluster_state, request))
     }
 
-    /// A line under the answer, if there is something to say of it.
+    /// A status line for under the answer: a wait, an error, or why the answer is short.
     fn remark(&self) -> Option<Text> {
         Some(match self.state.as_ref()? {
             AnswerState::Running(Some(wait)) => (format!("waiting for {wait}"), Tone::Warning),

@@ -9,7 +9,8 @@ use crate::show;
 use crate::theme::{Theme, Tone};
 use crate::ui::widgets::{Text, plain};
 
-/// The member's step if it has one, then the member itself, and then its last step.
+/// Describes the member's present step if it has one, then the member itself, and then its last
+/// step.
 pub fn describe(member: &RunMember, theme: Theme) -> Vec<Text> {
     let status = member.status;
     let age = member.node.averaging_age;
@@ -42,7 +43,7 @@ pub fn describe(member: &RunMember, theme: Theme) -> Vec<Text> {
     texts
 }
 
-/// Its tensors, its round, its link, and its share of the reducing.
+/// Describes the member's tensors, round, link, and share of the reducing.
 fn describe_member(status: &MemberStatus) -> String {
     let size = show::size(status.bytes);
     let codec = match show::codec(status).as_str() {
@@ -93,7 +94,7 @@ fn describe_step(step: &StepStatus, theme: Theme) -> Vec<Text> {
     texts
 }
 
-/// Its time limit, when it expects to be ready, and its failed attempts.
+/// Describes the step's time limit, when it expects to be ready, and its failed attempts.
 fn describe_limits(step: &StepStatus) -> String {
     let mut text = match step.time_left {
         left if step.has_deadline => format!("Its deadline is in {}.", show::or_dash(left)),

@@ -34,7 +34,7 @@ pub struct StoresView {
     scroll: usize,
 }
 
-/// One of the view's lists. The arrows move in the one with the focus.
+/// One of the view's lists. The arrow keys move in the list that has the focus.
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Pane {
     #[default]
@@ -67,8 +67,8 @@ impl StoresView {
         Ok(Outcome::Confirm(vec![question], plan))
     }
 
-    /// The first row to show of a pane with `total` rows and `room` for some. It also stops the
-    /// scrolling at the pane's end.
+    /// The first row to show of a pane that has `total` rows and space for `room` of them. Also
+    /// clamps the scroll position to the pane's end.
     fn first_row(&mut self, pane: Pane, total: usize, room: usize) -> usize {
         if pane != self.focus {
             return 0;
