@@ -15,7 +15,7 @@ fn is_wait(kind: FindingKind) -> bool {
     )
 }
 
-/// Whether a finding of the first kind can bring about one of the second.
+/// Whether a finding of the kind `cause` can bring about a finding of the kind `effect`.
 fn can_cause(cause: FindingKind, effect: FindingKind) -> bool {
     let of_absence = is_wait(effect)
         || matches!(
@@ -50,18 +50,19 @@ fn explains(cause: &Finding, effect: &Finding) -> bool {
     let shares_run = cause.run.is_none() || effect.run.is_none() || cause.run == effect.run;
     let is_blamed = |node| cause.nodes.contains(node);
     let has_its_nodes = match (cause.kind, effect.kind) {
-        // These effects name the node that suffers as well as the one at fault.
+        // These effects name the node that suffers as well as the node at fault.
         (NodeDown | NodeSuspect, LinkCut | EdgeOneSided | BlocksMissing) => {
             effect.nodes.iter().any(is_blamed)
         }
-        // One member's fault raises in every trainer.
+        // One member's fault raises an exception in every trainer of the run.
         (StepFailed, RunVanished) => effect.nodes.iter().any(is_blamed),
         (DiskFull | DiskHung, StoreUnavailable) if !effect.id.ends_with(":home") => false,
-        // A node whose links are cut still answers for its own trainer.
+        // A cut link does not explain these: the fault may lie in the node's own process.
         (LinkCut, LongWait | StepFailed | StoreWait | BlocksMissing) => false,
         _ => !effect.nodes.is_empty() && effect.nodes.iter().all(is_blamed),
     };
-    // Requests wait or fail for their model's blocks, whichever node they name.
+    // A hole in a model explains that model's waiting or failing requests, whichever node they
+    // name.
     let model = match effect.kind {
         RequestWaiting => effect.id.strip_prefix("requests:"),
         RequestsFailing => effect.id.strip_prefix("failing:"),
@@ -71,7 +72,11 @@ fn explains(cause: &Finding, effect: &Finding) -> bool {
     is_starved || (can_cause(cause.kind, effect.kind) && shares_run && has_its_nodes)
 }
 
-/// Moves each finding that another explains into that one's `effects`.
+/// Moves each symptom into the `effects` of the finding that explains it, and returns the remaining
+/// findings.
+///
+/// Sorting by kind puts causes before their symptoms, so one pass is enough. A cause then takes on
+/// the severity of its gravest effect, if that is graver than its own.
 pub(super) fn fold(mut findings: Vec<Finding>) -> Vec<Finding> {
     findings.sort_by_key(|finding| finding.kind);
     let mut causes: Vec<Finding> = Vec::new();

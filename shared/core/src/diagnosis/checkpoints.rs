@@ -1,6 +1,7 @@
-//! The checkpoints that the agents keep, and findings about those that failed or were set aside.
+//! The checkpoints that the agents keep, and findings about failed checkpoints and states that were
+//! set aside.
 //!
-//! [`ClusterState::checkpoints`] lists them, and [`findings`] diagnoses them.
+//! [`ClusterState::checkpoints`] lists the checkpoints, and [`findings`] diagnoses them.
 
 use std::collections::BTreeMap;
 

@@ -174,7 +174,8 @@ impl ClusterState {
         Some(ahead / 1e3 + node.summary_age?.as_secs_f64())
     }
 
-    /// The speed of each direction of each link, by its latest probe.
+    /// The speed of each direction of each link. If both ends have probed a link, the newer probe
+    /// counts.
     pub fn link_rates(&self) -> Vec<Probed> {
         #[expect(
             clippy::disallowed_types,
@@ -205,15 +206,15 @@ impl ClusterState {
         rates
     }
 
-    /// The nodes that are not down, so including suspect ones. What a node that is down last
-    /// announced no longer holds.
+    /// The nodes that are up or suspect. Down nodes are left out, since their last announcements no
+    /// longer hold.
     pub fn live(&self) -> impl Iterator<Item = &NodeInfo> {
         self.nodes
             .iter()
             .filter(|node| node.state != NodeState::Down)
     }
 
-    /// The nodes that are up. Unlike [`Self::live`], this leaves out suspect ones.
+    /// The nodes that are up. Unlike [`Self::live`], this leaves out suspect nodes.
     pub fn up(&self) -> impl Iterator<Item = &NodeInfo> {
         self.nodes.iter().filter(|node| node.state == NodeState::Up)
     }

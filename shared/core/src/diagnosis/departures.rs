@@ -9,7 +9,7 @@ use crate::cluster::{Departure, Duration, RunName, list, shell_word};
 const URGENT: Duration = Duration::from_secs(3_600);
 /// How long a lost trainer stays a finding.
 const REMEMBERED: Duration = Duration::from_secs(86_400);
-/// Trainers that exited within this time of a run's last one are reported with it.
+/// Trainers that exited within this time of a run's last trainer are reported together with it.
 const TOGETHER: Duration = Duration::from_secs(600);
 
 /// At most one finding for each run, from the departures in the live nodes' member logs.

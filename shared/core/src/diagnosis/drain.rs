@@ -1,6 +1,5 @@
-//! What a node is working on, and what it would cost to drain it.
-//!
-//! [`NodeInfo::work`] gives the first, and [`ClusterState::cost_of_draining`] the second.
+//! What a node is working on ([`NodeInfo::work`]), and what it would cost to drain it
+//! ([`ClusterState::cost_of_draining`]).
 
 use std::collections::BTreeSet;
 

@@ -34,8 +34,8 @@ pub(super) fn complete(cluster: &ClusterState, runs: &[Run], finding: &mut Findi
     (finding.evidence).extend(facts.iter().map(|fact| clean(fact)));
 }
 
-/// Describes when a node's agent was last heard and when it last had a round, which tell a dead
-/// node from a hung or a slow one.
+/// Describes when a node's agent was last heard, and when the node last had a round. Together these
+/// tell a dead node from a hung or slow node.
 fn describe_node(node: &NodeInfo, run: Option<&RunName>) -> String {
     let mut text = match node.silent_for {
         Some(silence) if node.state == NodeState::Up && silence < NORMAL_SILENCE => {

@@ -165,8 +165,8 @@ impl Finding {
         self
     }
 
-    /// Adds the effects' actions, and sorts all by how harmful they are. A key of the UI or a
-    /// script runs the first, so a harmless one is added if there is none.
+    /// Adds the effects' actions, and sorts all actions by how harmful they are. A UI key or a
+    /// script runs the first action, so a harmless action is added if there is none.
     pub(super) fn rank_actions(&mut self) {
         for effect in &mut self.effects {
             effect.rank_actions();

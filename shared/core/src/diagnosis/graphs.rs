@@ -67,10 +67,10 @@ impl<'a> GraphMember<'a> {
 /// One sharing run.
 pub struct RunGraph<'a> {
     pub name: &'a RunName,
-    /// The stored graph, or `None` if the run has the default one.
+    /// The graph that an operator has set, or `None` if the run has the default graph.
     pub stored: Option<&'a StoredGraph>,
-    /// The members by vertex, with those that have none last. Members on nodes that are down are
-    /// included.
+    /// The members, sorted by vertex, with unplaced members last. Members on nodes that are down
+    /// are included.
     pub members: Vec<GraphMember<'a>>,
     pub spread: &'a [SpreadPoint],
     nodes_up: usize,
@@ -99,7 +99,7 @@ impl<'a> RunGraph<'a> {
             .unwrap_or(0)
     }
 
-    /// The member that mixes at `vertex`, or else one that did.
+    /// The member that mixes at `vertex`, or else a lost or absent member that did.
     pub fn at(&self, vertex: Vertex) -> Option<&GraphMember<'a>> {
         let there = self
             .members
@@ -150,8 +150,8 @@ impl<'a> RunGraph<'a> {
         self.live().map(from).min()?
     }
 
-    /// By how many rounds a member is behind the foremost. Members announce at different times, so
-    /// one that has only just had a round counts as in step.
+    /// By how many rounds a member is behind the leading member. Members announce at different
+    /// times, so a member that has only just had a round counts as in step.
     pub fn lag(&self, member: &GraphMember) -> u64 {
         match member.status.round_ago {
             Some(ago) if ago < SHORT_WAIT * 2.0 && !member.is_lost() => 0,
@@ -190,7 +190,8 @@ impl<'a> RunGraph<'a> {
 }
 
 impl ClusterState {
-    /// All sharing runs: those with members, and then those that only have a stored graph.
+    /// All sharing runs: first the runs with members, and then the runs that only have a stored
+    /// graph.
     pub fn run_graphs(&self) -> Vec<RunGraph<'_>> {
         let statuses = self.nodes.iter().flat_map(|node| &node.sharing.runs);
         let attached: BTreeSet<_> = statuses.map(|status| &status.run).collect();

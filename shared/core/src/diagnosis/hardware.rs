@@ -83,8 +83,8 @@ fn disk(node: &NodeName, disk: &Disk) -> Option<Finding> {
         return Some(Finding::new(id, FindingKind::DiskHung, text, remedy));
     }
     let limit = |(share, bytes): (f64, u64)| ((share * disk.total as f64) as u64).min(bytes);
-    // Hysteresis: a disk that hovers round a limit stays below it, and one that was cleared out is
-    // free at once.
+    // Hysteresis: a disk whose free space hovers round a limit keeps its finding, because
+    // `least_free` is tested. A disk with twice the limit free loses the finding at once.
     let is_below = |mark| disk.least_free < limit(mark) && disk.free < 2 * limit(mark);
     let lacks_inodes = (disk.inodes_free as f64) < FEW_INODES * disk.inodes_total as f64;
     let soon = disk.full_in().filter(|left| *left < SOON);

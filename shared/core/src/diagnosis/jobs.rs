@@ -1,7 +1,7 @@
-//! The jobs of a cluster state, and findings about those that have stalled or were interrupted.
+//! The jobs of a cluster state, and findings about stalled or interrupted jobs.
 //!
-//! [`ClusterState::shares`] lists them, and [`findings`] diagnoses them. A *share* is one node's
-//! part of a job.
+//! [`ClusterState::shares`] lists the jobs, and [`findings`] diagnoses them. A *share* is one
+//! node's part of a job.
 
 use super::{ClusterState, Finding, FindingKind, Remedy, Severity};
 use crate::cluster::{Duration, NodeState};
@@ -11,8 +11,8 @@ use crate::jobs::{JobState, JobStatus};
 const LONG_STANDSTILL: Duration = Duration::from_secs(10);
 
 impl ClusterState {
-    /// Every node's share of every job, those under way first and then the newest. With each comes
-    /// whether its node is down, in which case an unfinished share is out of date.
+    /// Every node's share of every job: unfinished shares first, and then the newest first. The
+    /// flag says that the share's node is down, in which case an unfinished share is out of date.
     pub fn shares(&self) -> Vec<(&JobStatus, bool)> {
         let nodes = self.nodes.iter().map(|n| (n, n.state == NodeState::Down));
         let all =
@@ -23,7 +23,7 @@ impl ClusterState {
     }
 }
 
-/// A finding for each share that has stalled, and for a node's newest if that was interrupted.
+/// A finding for each share that has stalled, and for a node's newest share if it was interrupted.
 pub(super) fn findings(cluster: &ClusterState) -> impl Iterator<Item = Finding> {
     let finding = |job: &JobStatus, is_newest: bool| {
         let id = &job.id;

@@ -37,8 +37,8 @@ pub(super) fn witnesses<'a>(cluster: &'a ClusterState, node: &NodeInfo) -> Vec<&
     cluster.up().filter(reaches).map(|n| &n.name).collect()
 }
 
-/// The findings about cuts. Both ends may report one cut, so each is given once, under the node
-/// that has the most.
+/// The findings about cuts. Both ends may report the same cut, so each cut is listed once, under
+/// the end that has the most cuts.
 pub(super) fn cuts(cluster: &ClusterState) -> Vec<Finding> {
     let is_client = |node| {
         let members = cluster.node(node).map_or(&[][..], |n| &n.averaging.members);
@@ -47,7 +47,8 @@ pub(super) fn cuts(cluster: &ClusterState) -> Vec<Finding> {
     let mut ends = BTreeMap::<&NodeName, (Cut, BTreeSet<_>)>::new();
     for node in cluster.up() {
         let of_runs = node.averaging.members.iter().flat_map(|m| &m.cuts);
-        // One end alone may only be late in hearing that the other is back.
+        // Silence counts only if both ends report it. A single end may just be late in hearing that
+        // the other is back.
         let is_mutual = |other: &&NodeName| {
             cluster
                 .node(other)

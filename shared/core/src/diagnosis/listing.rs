@@ -12,7 +12,8 @@ use crate::cluster::{AttemptId, Duration, MemberName, Position, RunName};
 use crate::sharing::{self, Absence, Ending};
 
 impl NodeInfo {
-    /// Adds the sharing members to `averaging`, which then has the age of the fresher of the two.
+    /// Adds the sharing members to `self.averaging`. `averaging_age` becomes the lower of the two
+    /// announcements' ages, and the members' times are shifted to match.
     pub fn with_sharing_listed(mut self) -> Self {
         if self.sharing.runs.is_empty() {
             return self;

@@ -74,7 +74,7 @@ impl ClusterState {
 }
 
 impl ServedModel<'_> {
-    /// The model's dimensions, once a server knows them. One that takes requests is preferred.
+    /// The model's dimensions, once a server knows them. A server that takes requests is preferred.
     pub fn shape(&self) -> Option<&Shape> {
         let known = self.servers.iter().filter(|server| server.shape.is_some());
         known.min_by_key(|s| !s.state.serves())?.shape.as_ref()

@@ -56,7 +56,8 @@ fn isolation(cluster: &ClusterState, absent: &[&NodeInfo]) -> Option<Finding> {
     })
 }
 
-/// The node's relays, if the viewing agent needs one to reach it and all are down.
+/// The node's relays, if the viewing agent needs a relay to reach the node, and all of them are
+/// down.
 fn lost_relays<'a>(cluster: &ClusterState, node: &'a NodeInfo) -> Option<&'a [NodeName]> {
     cluster
         .node(&cluster.via)?
@@ -87,7 +88,7 @@ fn unreachable_by_relay(cluster: &ClusterState, node: &NodeInfo, relays: &[NodeN
         .on([name.clone()])
 }
 
-/// One finding for each of `nodes`, or one for all if they are many.
+/// A finding for each of `nodes`, or a single finding if there are more than [`MAX_SEPARATE`].
 fn together(cluster: &ClusterState, nodes: &[&NodeInfo], state: &str) -> Vec<Finding> {
     let each = nodes
         .iter()

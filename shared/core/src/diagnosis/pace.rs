@@ -20,7 +20,7 @@ const SLOW_LINK_FACTOR: u64 = 5;
 /// A run has stalled once it has had no round for both of these: this multiple of its longest
 /// recent round, and this time.
 const STALLED: (f64, Duration) = (10.0, Duration::from_secs(30));
-/// A stall this long is a warning, and a shorter one a note.
+/// A stall this long is a warning. A shorter stall is a note.
 const LONG_STALL: Duration = Duration::from_secs(300);
 
 fn median<T: Ord + Copy>(values: impl IntoIterator<Item = T>) -> Option<T> {
@@ -72,8 +72,8 @@ impl Pacing {
             })
     }
 
-    /// The member's timings that can be compared with others', each with the median time to compute
-    /// and whether it was late.
+    /// The member's timings in rounds that other members had too. Each comes with the median
+    /// compute time of that round, and whether the member was late.
     fn judged<'a>(
         &self,
         member: &RunMember<'a>,
@@ -86,7 +86,8 @@ impl Pacing {
         })
     }
 
-    /// How long the member usually computes, if it is a straggler.
+    /// If the member is a straggler, its median compute time in the rounds in which it was late.
+    /// [`STREAK`] late rounds in a row make it a straggler, and as many punctual rounds clear it.
     pub(super) fn straggling(&self, member: &RunMember) -> Option<Duration> {
         let mut straggles = false;
         let mut against = 0;
@@ -189,7 +190,7 @@ fn slow_link(node: &NodeName, rate: u64, usual: u64, harm: &str) -> Finding {
         .with_remedies([Remedy::ProbeLinks])
 }
 
-/// Finds slow links by the measurements that a run's members make of their own.
+/// Finds slow links from the bandwidth that each member of a run has measured.
 fn slow_links(run: &Run) -> Vec<Finding> {
     let measured = run
         .live()
@@ -211,7 +212,8 @@ fn slow_links(run: &Run) -> Vec<Finding> {
     rates.iter().filter_map(finding).collect()
 }
 
-/// Finds slow links by the probes of pairs, which tell a slow node from a slow path between two.
+/// Finds slow links from the probes of pairs. A node is slow if even its best link is slow. A slow
+/// link between two other nodes is reported as a slow path.
 fn probed_links(cluster: &ClusterState) -> Vec<Finding> {
     let recent = cluster
         .link_rates()

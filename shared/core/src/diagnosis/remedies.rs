@@ -24,9 +24,9 @@ pub enum Effect {
 /// One command that a finding suggests.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Remedy {
-    /// Evicts a few members that hold up the many.
+    /// Evicts a minority of members that hold up the rest.
     Evict(RunName, Vec<MemberName>),
-    /// Evicts members that may be no worse than those who wait for them.
+    /// Evicts members that may be as healthy as the members that wait for them.
     EvictMany(RunName, Vec<MemberName>),
     /// Evicts members whose trainers have gone.
     AcceptLoss(RunName, Vec<MemberName>),
@@ -84,7 +84,8 @@ impl Remedy {
             | Self::TryModel(..)
             | Self::ShowStore(_)
             | Self::ShowJobs => Effect::Shows,
-            // The first two undo an operator's choice, or hide what one should see first.
+            // `Resume` undoes an operator's choice, and `AcceptLoss` hides a crash that should be
+            // looked at first.
             Self::Resume(_)
             | Self::AcceptLoss(..)
             | Self::EvictMany(..)

@@ -75,7 +75,7 @@ impl<'a> Run<'a> {
         (self.live()).filter(|member| member.status.role != MemberRole::Auxiliary)
     }
 
-    /// Whether the trainers that are not frozen could form a group without the `absent` ones.
+    /// Whether the trainers that are not frozen could form a group without the members in `absent`.
     pub fn goes_on_without(&self, absent: &[&MemberName]) -> bool {
         let is_present = |m: &&RunMember| !m.status.frozen && !absent.contains(&&m.status.name);
         let rest: Vec<_> = self.trainers().filter(is_present).collect();
@@ -83,8 +83,8 @@ impl<'a> Run<'a> {
         rest.len() >= needed.unwrap_or(1)
     }
 
-    /// The steps that the run's progress depends on. An auxiliary or frozen member may look for a
-    /// group for ever.
+    /// The steps that the run's progress depends on. This leaves out an auxiliary or frozen member
+    /// that is looking for a group, which it may do for ever.
     pub fn steps(&self) -> impl Iterator<Item = &'a StepStatus> {
         self.members.iter().filter_map(|member| {
             let helps = member.status.role == MemberRole::Auxiliary;

@@ -18,7 +18,7 @@ pub(super) fn findings(cluster: &ClusterState) -> Vec<Finding> {
     findings
 }
 
-/// A warning about some `members` of the run, with the action that shows its graph.
+/// Builds a warning about some `members` of the run, with the action that shows its graph.
 fn finding<'a>(
     run: &RunGraph,
     (kind, id): (FindingKind, String),

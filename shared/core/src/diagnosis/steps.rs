@@ -55,7 +55,11 @@ fn is_own(wait: &Wait) -> bool {
     matches!(wait.kind, WaitKind::Trigger | WaitKind::Trainer)
 }
 
-/// The one finding for a run's waits, taken from the wait that is nearest to the cause.
+/// The single finding for a run's waits, if any has lasted long enough.
+///
+/// Picks the wait that is nearest to the cause: first a step that waits for its own trigger or
+/// trainer, then a step that waits for a member that is not stepping, then the longest wait. That
+/// wait gives the severity, the culprits and the remedy.
 fn long_wait(cluster: &ClusterState, run: &Run) -> Option<Finding> {
     let waits: Vec<(&StepStatus, &Wait)> = run
         .steps()
@@ -139,8 +143,8 @@ fn actions(cluster: &ClusterState, run: &Run, wait: &Wait, who: &[&MemberName]) 
     actions
 }
 
-/// Whether the culprits are known stragglers that are not overdue. They have a lasting finding, and
-/// one for the wait would come and go with each round.
+/// Whether all culprits are known stragglers that are not overdue. A straggler has a lasting
+/// finding of its own, whereas a finding for the wait would come and go with each round.
 fn are_only_slow(run: &Run, culprits: &[&MemberName], waited: Duration) -> bool {
     let pacing = Pacing::of(run);
     let is_in_time = |name: &&MemberName| {
@@ -151,7 +155,7 @@ fn are_only_slow(run: &Run, culprits: &[&MemberName], waited: Duration) -> bool 
     !culprits.is_empty() && culprits.iter().all(is_in_time)
 }
 
-/// Words what the run waits for, and the remedy.
+/// Returns two texts: what the run waits for, and the remedy.
 fn describe(
     cluster: &ClusterState,
     run: &Run,
@@ -221,7 +225,7 @@ fn describe(
 }
 
 /// The finding for a member that is frozen or evicted, and that its run therefore does not wait
-/// for. This has nothing to do with a training state that is set aside.
+/// for.
 fn set_aside(run: &Run, member: &RunMember) -> Option<Finding> {
     let name = &member.status.name;
     let goes_on = run.goes_on_without(&[]);

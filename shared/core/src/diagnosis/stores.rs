@@ -127,7 +127,7 @@ impl ClusterState {
 }
 
 impl WaitGroup {
-    /// Words who has yet to arrive, with their processes where these are known.
+    /// Describes who has yet to arrive, with their processes where these are known.
     pub fn latecomers(&self) -> String {
         let describe = |node: &NodeName| {
             let mut there = self
@@ -146,7 +146,7 @@ impl WaitGroup {
         }
     }
 
-    /// Words how many have arrived: `2 of 4` at a barrier, or just `2`.
+    /// How many have arrived, as text: `2 of 4` at a barrier, or just `2`.
     pub fn tally(&self) -> String {
         self.size.map_or(self.arrived.to_string(), |size| {
             format!("{} of {size}", self.arrived)

@@ -80,7 +80,8 @@ impl PlacementInput {
         specs.map(|spec| spec.piece(spec.length)).collect()
     }
 
-    /// The servers among `indices` whose span would change if each took its piece at its start.
+    /// The servers among `indices` whose span would change, each with its new span. `pieces` and
+    /// `starts` are in the order of `indices`.
     fn moves(&self, indices: &[usize], pieces: &[Piece], starts: &[usize]) -> Vec<(usize, Blocks)> {
         let spans = pieces
             .iter()
@@ -124,7 +125,8 @@ impl PlacementInput {
         })
     }
 
-    /// Plans the best layout, and moves towards it if the present one is not good enough.
+    /// Plans the best layout. If the present bottleneck is too far below that layout's, proposes
+    /// the cheapest moves that close most of the gap.
     fn replan(&self, eager: bool) -> Option<Proposal> {
         let free = self.indices(|s| !s.pinned);
         let capacities = self.capacities(|_| true);
@@ -200,8 +202,8 @@ impl ServerSpec {
     }
 }
 
-/// The layout that reaches `floor` with the fewest blocks to load, found by moving from the present
-/// layout or from the best.
+/// A layout that reaches `floor` with few blocks to load. The candidates are the present layout
+/// after hill climbing, `best`, and `best` mirrored, each with its needless moves undone.
 fn cheapest(problem: Problem, spans: &[Blocks], best: Vec<usize>, floor: f64) -> Vec<usize> {
     let last = |piece: &Piece| problem.base.len() - piece.length;
     let pairs = || spans.iter().zip(problem.pieces);

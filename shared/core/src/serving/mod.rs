@@ -1,6 +1,7 @@
-//! Block serving: which server holds which of a model's blocks, and which chain a request takes.
+//! The policies of serving a model across nodes.
 //!
-//! [`Placement`] decides the first, and [`route`] the second.
+//! [`Placement`] decides which server holds which of a model's blocks. [`route`] chooses the chain
+//! of servers that a request takes.
 
 mod fingerprint;
 mod layout;

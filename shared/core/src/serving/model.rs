@@ -50,7 +50,7 @@ impl Blocks {
         (start < end).then_some(Self { start, end })
     }
 
-    /// The maximal spans within this one whose blocks all satisfy `holds`.
+    /// The maximal spans within `self` whose blocks all satisfy `holds`.
     pub fn runs(self, holds: impl Fn(usize) -> bool) -> Vec<Self> {
         let mut runs = Vec::<Self>::new();
         for block in self.range().filter(|&block| holds(block)) {

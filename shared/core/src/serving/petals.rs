@@ -1,7 +1,7 @@
-//! Petals' placement rule, exactly: which blocks a server takes, and whether it should move. A
-//! block's *capacity* is the summed throughput of the servers that hold it.
+//! An exact port of Petals' placement rule.
 //!
-//! [`best_window`] answers the first, and [`should_move`] the second.
+//! [`best_window`] chooses the blocks that a new server takes, and [`should_move`] decides whether
+//! a server should move. A block's *capacity* is the summed throughput of the servers that hold it.
 
 use std::cmp::Ordering;
 
@@ -50,6 +50,9 @@ pub fn best_window(capacities: &[f64], length: usize) -> usize {
 }
 
 /// The block at which `servers[own]` should start instead, or `None` if it should stay.
+///
+/// Simulates that server's move to the weakest window, and then the other servers' moves until none
+/// wants to move. The move is worth it if the old bottleneck is below `quality` times the new.
 pub fn should_move(blocks: usize, servers: &[Placed], own: usize, quality: f64) -> Option<usize> {
     let mut capacities = capacities(blocks, servers);
     let mut servers = servers.to_vec();

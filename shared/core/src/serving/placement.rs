@@ -10,7 +10,7 @@ use super::status::Assignment;
 use super::{Server, ServerState};
 use crate::cluster::{Duration, Moment, NodeName, ServerId};
 
-/// Servers that are ready wait this long for those that are still starting.
+/// Servers that are ready wait this long for the servers that are still starting.
 const STARTUP_WAIT: Duration = Duration::from_secs(15);
 /// An assignment that has not been taken up after this long is planned anew.
 const ASSIGNMENT_TIMEOUT: Duration = Duration::from_secs(10);

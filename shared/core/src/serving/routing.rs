@@ -47,7 +47,8 @@ impl Obstacle {
     }
 }
 
-/// Routes a request. `delay` gives the seconds from one node to another.
+/// Finds the quickest chain of servers that have room for the request in their KV caches. If there
+/// is none, works out the [`Obstacle`]. `delay` gives the seconds from one node to another.
 pub fn route(
     servers: &[Server],
     need: &Need,

@@ -64,7 +64,7 @@ pub enum ServerState {
     /// The server takes no new request, and stops after the last.
     Draining,
     Frozen,
-    /// The worker has died. The next will load the same span.
+    /// The worker has died. Its replacement will load the same span.
     Restarting,
     Failed,
     /// The server's node is down. No server says this of itself.
@@ -354,8 +354,8 @@ pub struct Endpoint {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Assignment {
     pub server: ServerId,
-    /// The assignment applies only to a server that has had this many before, so a late one does
-    /// nothing.
+    /// The assignment applies only to a server that has had exactly this many assignments, so a
+    /// late assignment does nothing.
     pub after: u64,
     pub span: Blocks,
     pub reason: String,

@@ -1,7 +1,8 @@
-//! The two kinds of barrier. CuPy's counts the clients that wait now, and PyTorch's counts arrivals
-//! under a key.
+//! The two kinds of barrier. CuPy's barrier counts the clients that wait now, and PyTorch's counts
+//! arrivals under a key.
 //!
-//! [`Store::gather`] handles an arrival at CuPy's, and [`Store::arrive`] one at PyTorch's.
+//! [`Store::gather`] handles an arrival at CuPy's barrier, and [`Store::arrive`] an arrival at
+//! PyTorch's.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -12,13 +13,13 @@ use super::waits::{Goal, Wait, Waits};
 use super::{Blob, Reply, Store};
 use crate::cluster::{Duration, NodeName};
 
-/// How many cohorts are remembered, and how many keys for each. The oldest go first, and their
-/// barriers then stand open, as all used ones do on PyTorch's server.
+/// How many cohorts are remembered, and how many keys for each. The oldest are forgotten first.
+/// Their barriers then stay open, as every used barrier does on PyTorch's own server.
 const MAX_COHORTS: usize = 256;
 const MAX_KEYS: usize = 256;
 
-/// Clients that have passed barriers together. If they come to one of those keys again, they wait
-/// for one another again.
+/// Clients that have passed barriers together, and the keys of those barriers. If the clients reuse
+/// such a key, they wait for one another again.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 struct Cohort {
     members: BTreeSet<ClientId>,
@@ -105,7 +106,10 @@ impl Barriers {
 }
 
 impl Store {
-    /// Handles a client's arrival at PyTorch's barrier.
+    /// Handles a client's arrival at PyTorch's barrier, and releases the waiters if it is complete.
+    ///
+    /// On its first use, a barrier opens when the counter under `key` reaches `size`. If the
+    /// client's cohort has passed it before, it opens when the whole cohort waits again.
     pub(super) fn arrive(
         &mut self,
         now: Duration,

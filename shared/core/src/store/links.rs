@@ -72,8 +72,8 @@ impl Store {
         }
     }
 
-    /// Resumes an endpoint's link, or starts a new one. A link cannot resume if a power cut has
-    /// lost some of what the endpoint was told.
+    /// Resumes an endpoint's link, or starts a new link. A link cannot resume if a power cut has
+    /// made the home forget requests that it had acknowledged, or replies that it had sent.
     pub(super) fn attach(
         &mut self,
         now: Duration,

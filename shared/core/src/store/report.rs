@@ -163,7 +163,7 @@ impl Store {
     }
 
     /// The connected processes that do not wait for `goal`. A process may have several connections,
-    /// and is present if one of them waits.
+    /// and counts as present if any of them waits.
     fn absent(&self, goal: &Goal, waiters: &[Waiter]) -> BTreeSet<Absentee> {
         let present: BTreeSet<_> = waiters
             .iter()

@@ -1,4 +1,4 @@
-//! The waits under way, indexed by client and by goal. A client has at most one.
+//! The waits under way, indexed by client and by goal. A client has at most one wait.
 //!
 //! Start at [`Waits::insert`] and [`Waits::reach`].
 
@@ -129,8 +129,8 @@ impl Waits {
         self.by_goal.get(goal).map_or(0, BTreeSet::len)
     }
 
-    /// Marks `goal` as reached for at most `most` of its waiters. Removes and returns those that
-    /// then lack nothing.
+    /// Marks `goal` as reached for its oldest waiters, up to `most` of them. Ends the waits that
+    /// then have no goal left, and returns their clients.
     pub fn reach(&mut self, goal: &Goal, most: usize) -> Vec<ClientId> {
         let tickets = self.by_goal.get(goal).into_iter().flatten();
         let mut released = Vec::new();

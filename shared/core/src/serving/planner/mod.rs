@@ -53,8 +53,8 @@ impl Problem<'_> {
         starts
     }
 
-    /// Places new servers greedily, unless `solve` finds a higher bottleneck. So they narrow a hole
-    /// that they cannot close.
+    /// Places new servers greedily, unless `solve` finds a higher bottleneck. Greedy placement
+    /// narrows a hole that no layout can close.
     pub fn join(self) -> Vec<usize> {
         let simple = self.fill_weakest();
         let planned = self.solve();
