@@ -50,9 +50,19 @@ impl ClusterState {
         };
         let runs = self.runs();
         let averaging = runs.iter().filter(|run| !run.shares() && !is_job(run));
-        let mut costs: Vec<_> = averaging.filter_map(|run| group(run, name)).collect();
-        costs.extend(self.run_graphs().iter().filter_map(|run| graph(run, name)));
-        costs.extend(self.models().into_iter().filter_map(|m| blocks(m, name)));
+        let mut costs: Vec<_> = averaging
+            .filter_map(|run| cost_to_averaging(run, name))
+            .collect();
+        costs.extend(
+            self.run_graphs()
+                .iter()
+                .filter_map(|run| cost_to_sharing(run, name)),
+        );
+        costs.extend(
+            self.models()
+                .into_iter()
+                .filter_map(|m| cost_to_serving(m, name)),
+        );
         for job in node.jobs.iter().filter(|job| !job.state.has_ended()) {
             let text = format!("job {} is finished first", job.id);
             costs.push((Impact::Harmless, text));
@@ -81,7 +91,7 @@ impl ClusterState {
 }
 
 /// What an averaging run loses without `node`.
-fn group(run: &Run, node: &NodeName) -> Option<(Impact, String)> {
+fn cost_to_averaging(run: &Run, node: &NodeName) -> Option<(Impact, String)> {
     run.live().find(|member| member.node.name == *node)?;
     let rest: Vec<_> = run.trainers().filter(|m| m.node.name != *node).collect();
     let needed = rest.iter().filter_map(|member| member.status.needs).max();
@@ -98,7 +108,7 @@ fn group(run: &Run, node: &NodeName) -> Option<(Impact, String)> {
 }
 
 /// What a sharing run loses without `node`.
-fn graph(run: &RunGraph, node: &NodeName) -> Option<(Impact, String)> {
+fn cost_to_sharing(run: &RunGraph, node: &NodeName) -> Option<(Impact, String)> {
     run.live().find(|member| member.node.name == *node)?;
     let others = run.live().filter(|member| member.node.name != *node);
     let active_vertices: Vec<_> = others.filter_map(|member| member.active_vertex()).collect();
@@ -124,7 +134,7 @@ fn graph(run: &RunGraph, node: &NodeName) -> Option<(Impact, String)> {
 }
 
 /// What a served model loses without `node`.
-fn blocks(mut model: ServedModel, node: &NodeName) -> Option<(Impact, String)> {
+fn cost_to_serving(mut model: ServedModel, node: &NodeName) -> Option<(Impact, String)> {
     let mut there = model
         .servers
         .iter_mut()

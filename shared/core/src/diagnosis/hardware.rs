@@ -62,10 +62,13 @@ fn gpu_id(node: &NodeName, gpu: &Gpu) -> String {
 
 /// The findings about one node's readings.
 pub fn of_readings(node: &NodeName, readings: &Readings) -> Vec<Finding> {
-    let disks = readings.disks.iter().filter_map(|own| disk(node, own));
-    let gpus = readings.gpus.iter().flat_map(|own| gpus(node, own));
-    let all = disks.chain(gpus).chain(memory(node, readings));
-    (all.chain(descriptors(node, readings)))
+    let disks = readings
+        .disks
+        .iter()
+        .filter_map(|own| disk_finding(node, own));
+    let gpus = readings.gpus.iter().flat_map(|own| gpu_findings(node, own));
+    let all = disks.chain(gpus).chain(memory_finding(node, readings));
+    (all.chain(descriptors_finding(node, readings)))
         .map(|finding| {
             finding
                 .on([node.clone()])
@@ -74,7 +77,7 @@ pub fn of_readings(node: &NodeName, readings: &Readings) -> Vec<Finding> {
         .collect()
 }
 
-fn disk(node: &NodeName, disk: &Disk) -> Option<Finding> {
+fn disk_finding(node: &NodeName, disk: &Disk) -> Option<Finding> {
     let mount = &disk.mount;
     let id = format!("disk:{node}:{}", disk.mount);
     if let Some(span) = disk.hung_for {
@@ -119,7 +122,7 @@ fn disk(node: &NodeName, disk: &Disk) -> Option<Finding> {
     )
 }
 
-fn gpus(node: &NodeName, gpus: &Gpus) -> Vec<Finding> {
+fn gpu_findings(node: &NodeName, gpus: &Gpus) -> Vec<Finding> {
     let (severity, state) = match (gpus.hung_for, &gpus.trouble) {
         (Some(span), _) => (Severity::Grave, format!("has not answered for {span}")),
         (_, Some(trouble)) => (Severity::Warning, format!("cannot be read: {trouble}")),
@@ -127,7 +130,7 @@ fn gpus(node: &NodeName, gpus: &Gpus) -> Vec<Finding> {
             return gpus
                 .devices
                 .iter()
-                .filter_map(|own| gpu(node, own))
+                .filter_map(|own| gpu_finding(node, own))
                 .collect();
         }
     };
@@ -151,7 +154,7 @@ fn xid(code: u64) -> (&'static str, bool) {
     }
 }
 
-fn gpu(node: &NodeName, gpu: &Gpu) -> Option<Finding> {
+fn gpu_finding(node: &NodeName, gpu: &Gpu) -> Option<Finding> {
     let replace = format!("`zwerm node drain {node}`, then reset or replace that GPU");
     let worst = gpu.xids.iter().copied().max_by_key(|code| xid(*code).1);
     let had = |code| format!("has had Xid {code}: {}", xid(code).0);
@@ -195,7 +198,7 @@ fn gpu(node: &NodeName, gpu: &Gpu) -> Option<Finding> {
     )
 }
 
-fn memory(node: &NodeName, readings: &Readings) -> Option<Finding> {
+fn memory_finding(node: &NodeName, readings: &Readings) -> Option<Finding> {
     let total = readings.memory_total;
     let free = total.saturating_sub(readings.memory_used);
     ((free as f64) < LITTLE_MEMORY * total as f64).then(|| {
@@ -215,7 +218,7 @@ fn memory(node: &NodeName, readings: &Readings) -> Option<Finding> {
     })
 }
 
-fn descriptors(node: &NodeName, readings: &Readings) -> Option<Finding> {
+fn descriptors_finding(node: &NodeName, readings: &Readings) -> Option<Finding> {
     let (open, limit) = readings.descriptors?;
     (open as f64 >= MOST_DESCRIPTORS * limit as f64).then(|| {
         let text = format!("the agent of {node} uses {open} of its {limit} file descriptors");

@@ -14,14 +14,14 @@ pub(super) fn findings(cluster: &ClusterState) -> Vec<Finding> {
         (cluster.nodes.iter()).partition(|node| cluster.drains.contains_key(&node.name));
     let mut absent = working;
     absent.retain(|node| node.state != NodeState::Up);
-    let mut findings = match isolation(cluster, &absent) {
+    let mut findings = match isolation_finding(cluster, &absent) {
         Some(finding) => vec![finding],
         None => {
             let (down, suspect): (Vec<_>, Vec<_>) =
                 (absent.into_iter()).partition(|node| node.state == NodeState::Down);
             let (stranded, down): (Vec<_>, Vec<_>) =
                 (down.into_iter()).partition(|node| lost_relays(cluster, node).is_some());
-            let mut findings = together(cluster, &down, "are down");
+            let mut findings = merge_if_many(cluster, &down, "are down");
             for node in stranded {
                 let relays = lost_relays(cluster, node).unwrap_or_default();
                 let effect = unreachable_by_relay(cluster, node, relays);
@@ -30,16 +30,16 @@ pub(super) fn findings(cluster: &ClusterState) -> Vec<Finding> {
                     None => findings.push(effect),
                 }
             }
-            findings.extend(together(cluster, &suspect, "have fallen silent"));
+            findings.extend(merge_if_many(cluster, &suspect, "have fallen silent"));
             findings
         }
     };
-    findings.extend(drained.into_iter().map(|node| drain(cluster, node)));
+    findings.extend(drained.into_iter().map(|node| drain_finding(cluster, node)));
     findings
 }
 
 /// The finding that the viewing agent is cut off, if all the other nodes seem to be.
-fn isolation(cluster: &ClusterState, absent: &[&NodeInfo]) -> Option<Finding> {
+fn isolation_finding(cluster: &ClusterState, absent: &[&NodeInfo]) -> Option<Finding> {
     let is_cut_off = |node: &&NodeInfo| node.reason.as_deref() == Some(Silence::CutOff.reason());
     let via = &cluster.via;
     (cluster.up().count() == 1 && absent.len() > 1 && absent.iter().all(is_cut_off)).then(|| {
@@ -89,11 +89,11 @@ fn unreachable_by_relay(cluster: &ClusterState, node: &NodeInfo, relays: &[NodeN
 }
 
 /// A finding for each of `nodes`, or a single finding if there are more than [`MAX_SEPARATE`].
-fn together(cluster: &ClusterState, nodes: &[&NodeInfo], state: &str) -> Vec<Finding> {
+fn merge_if_many(cluster: &ClusterState, nodes: &[&NodeInfo], state: &str) -> Vec<Finding> {
     let each = nodes
         .iter()
         .take(MAX_SEPARATE)
-        .map(|node| absence(cluster, node));
+        .map(|node| absence_finding(cluster, node));
     let each: Vec<_> = each.collect();
     if nodes.len() <= MAX_SEPARATE {
         return each;
@@ -112,7 +112,7 @@ fn together(cluster: &ClusterState, nodes: &[&NodeInfo], state: &str) -> Vec<Fin
 }
 
 /// The finding for one node that is suspect or down.
-fn absence(cluster: &ClusterState, node: &NodeInfo) -> Finding {
+fn absence_finding(cluster: &ClusterState, node: &NodeInfo) -> Finding {
     let name = &node.name;
     let via = &cluster.via;
     let finding = |kind, text: String, remedy: String| {
@@ -170,7 +170,7 @@ fn absence(cluster: &ClusterState, node: &NodeInfo) -> Finding {
         .with_remedies(actions)
 }
 
-fn drain(cluster: &ClusterState, node: &NodeInfo) -> Finding {
+fn drain_finding(cluster: &ClusterState, node: &NodeInfo) -> Finding {
     let name = &node.name;
     let by = &cluster.drains[&node.name];
     let state = match (node.state, node.work()) {

@@ -261,7 +261,7 @@ fn probed_links(cluster: &ClusterState) -> Vec<Finding> {
 }
 
 /// The lengths of the run's recent rounds, oldest first, by the member that has had the most.
-fn periods(run: &Run) -> Vec<Duration> {
+fn round_lengths(run: &Run) -> Vec<Duration> {
     let senior = run.live().max_by_key(|member| member.timings().count());
     (senior
         .iter()
@@ -272,7 +272,7 @@ fn periods(run: &Run) -> Vec<Duration> {
 
 /// The finding for a run in which no trainer steps, and so none waits either.
 fn stalled(run: &Run) -> Option<Finding> {
-    let periods = periods(run);
+    let periods = round_lengths(run);
     let (ago, _) = run.last_round()?;
     let name = run.name;
     let usual = median(periods.iter().copied())?;
@@ -309,7 +309,7 @@ fn stalled(run: &Run) -> Option<Finding> {
 
 /// The finding for a run whose latest rounds are much slower than its earlier ones.
 fn slowed(run: &Run) -> Option<Finding> {
-    let periods = periods(run);
+    let periods = round_lengths(run);
     let name = run.name;
     let (before, lately) = periods.split_at(periods.len().checked_sub(STREAK)?);
     let usual = median(before.iter().copied())?;

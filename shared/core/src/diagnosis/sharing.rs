@@ -11,7 +11,7 @@ pub(super) fn findings(cluster: &ClusterState) -> Vec<Finding> {
     let mut findings = Vec::new();
     for run in cluster.run_graphs().iter().filter(|run| run.has_begun()) {
         findings.extend(run.live().filter_map(|member| not_finite(run, member)));
-        findings.extend(shape(run));
+        findings.extend(vacant_vertices(run));
         findings.extend(broken_edges(cluster, run));
         findings.extend(one_sided(run));
     }
@@ -50,7 +50,7 @@ fn not_finite(run: &RunGraph, member: &GraphMember) -> Option<Finding> {
 }
 
 /// The finding for vacant vertices, which may have split the graph.
-fn shape(run: &RunGraph) -> Option<Finding> {
+fn vacant_vertices(run: &RunGraph) -> Option<Finding> {
     let graph = run.graph();
     let flag = format!("--run {}", shell_word(run.name.as_str()));
     let active_vertices = run.active_vertices();

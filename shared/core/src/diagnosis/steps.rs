@@ -23,7 +23,10 @@ pub(super) fn findings(cluster: &ClusterState, runs: &[Run]) -> Vec<Finding> {
     for run in runs {
         findings.extend(retrying(run).or_else(|| long_wait(cluster, run)));
         findings.extend(run.live().filter_map(behind));
-        findings.extend(run.live().filter_map(|member| set_aside(run, member)));
+        findings.extend(
+            run.live()
+                .filter_map(|member| frozen_or_evicted(run, member)),
+        );
     }
     findings
 }
@@ -226,7 +229,7 @@ fn describe(
 
 /// The finding for a member that is frozen or evicted, and that its run therefore does not wait
 /// for.
-fn set_aside(run: &Run, member: &RunMember) -> Option<Finding> {
+fn frozen_or_evicted(run: &Run, member: &RunMember) -> Option<Finding> {
     let name = &member.status.name;
     let goes_on = run.goes_on_without(&[]);
     let eviction = member.node.member_log.eviction(run.name, name);

@@ -62,7 +62,7 @@ impl Barriers {
     }
 
     /// Lets a newcomer replace a member that has left, if the others are waiting for it.
-    fn recruit(&mut self, key: &Blob, client: &ClientId, size: i64, waits: &Waits) {
+    fn replace_departed(&mut self, key: &Blob, client: &ClientId, size: i64, waits: &Waits) {
         let goal = Goal::Barrier { key: key.clone() };
         let wants = |cohort: &&mut Cohort| {
             cohort.departed > 0
@@ -85,7 +85,7 @@ impl Barriers {
     }
 
     /// Remembers that `members` have passed the barrier `key` together.
-    fn note(&mut self, key: &Blob, members: BTreeSet<ClientId>) {
+    fn record_passage(&mut self, key: &Blob, members: BTreeSet<ClientId>) {
         let known = self
             .cohorts
             .iter()
@@ -119,7 +119,8 @@ impl Store {
     ) -> Result<(), String> {
         let total = self.table.add(key, 1)?;
         self.written(key);
-        self.barriers.recruit(key, client, size, &self.waits);
+        self.barriers
+            .replace_departed(key, client, size, &self.waits);
         let goal = Goal::Barrier { key: key.clone() };
         self.waits.insert(Wait {
             client: client.clone(),
@@ -153,7 +154,7 @@ impl Store {
             self.release(client);
         }
         if size > 1 && passing.len() as i64 == size {
-            self.barriers.note(key, passing);
+            self.barriers.record_passage(key, passing);
         }
         Ok(())
     }

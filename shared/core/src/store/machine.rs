@@ -207,7 +207,7 @@ impl Store {
             }
             Request::Push { key, value } => {
                 self.table.push(key, value.clone())?;
-                self.offer(key);
+                self.wake_queue_waiter(key);
                 (None, true)
             }
             Request::Pop { key } => {
@@ -360,7 +360,7 @@ impl Store {
     }
 
     /// Wakes one waiter of a queue.
-    fn offer(&mut self, key: &Blob) {
+    fn wake_queue_waiter(&mut self, key: &Blob) {
         for client in self.waits.reach(&Goal::Key { key: key.clone() }, 1) {
             self.reply(&client, Reply::Released);
             self.clients
@@ -402,7 +402,7 @@ impl Store {
             .take_woken_for(client)
             .filter(|key| self.table.queue_length(key) > 0)
         {
-            self.offer(&key);
+            self.wake_queue_waiter(&key);
         }
     }
 

@@ -34,7 +34,7 @@ struct Layout<'a> {
 /// The best start for each piece that the annealing finds.
 pub fn layout(problem: Problem) -> Vec<usize> {
     let count = problem.pieces.len();
-    let starts = in_rows(problem);
+    let starts = end_to_end(problem);
     let mut best = (problem.bottleneck(&starts), starts.clone());
     let mut layout = Layout {
         problem,
@@ -64,7 +64,7 @@ pub fn layout(problem: Problem) -> Vec<usize> {
 
 /// The first layout: the pieces lie end to end, fastest first, and turn round at each end of the
 /// model.
-fn in_rows(Problem { base, pieces }: Problem) -> Vec<usize> {
+fn end_to_end(Problem { base, pieces }: Problem) -> Vec<usize> {
     let mut order: Vec<_> = (0..pieces.len()).collect();
     order.sort_by(|&a, &b| pieces[b].throughput.total_cmp(&pieces[a].throughput));
     let mut starts = vec![0; pieces.len()];
