@@ -24,7 +24,7 @@ use crate::cluster::AttemptId;
 /// How many past attempts a member remembers the outcome of.
 const MAX_LOGGED_ATTEMPTS: usize = 256;
 
-/// A member's state in the commit protocol. A member only ever moves down this list.
+/// A member's state in the commit protocol. A member only ever moves to a later variant.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum CommitState {
@@ -51,7 +51,7 @@ impl CommitState {
     }
 }
 
-/// Another member of the group, as this one sees it. Its commit state is at most `Committed`.
+/// Another member of the group, as this member sees it. Its commit state is at most `Committed`.
 #[derive(Clone, Copy, Debug)]
 pub struct Peer {
     pub commit_state: CommitState,
@@ -170,7 +170,7 @@ pub(super) struct AttemptRecord {
 #[derive(Default)]
 pub(super) struct AttemptLog {
     recent: VecDeque<AttemptRecord>,
-    /// Tickets up to this one may have been forgotten.
+    /// The attempts of tickets up to this number may have been forgotten.
     forgotten: u64,
 }
 

@@ -8,7 +8,7 @@ pub const MAX_GROUP: usize = 256;
 /// The most bytes that one member may contribute to a step's all-gather.
 pub const MAX_GATHER: usize = 16 << 10;
 
-/// How often an unanswered message is sent again. Nothing relies on any one arriving.
+/// How often an unanswered message is sent again. The protocol tolerates the loss of any message.
 pub(super) const RESEND_INTERVAL: Duration = Duration::from_millis(400);
 /// A matchmaker or peer that is silent this long is given up on, even if its node seems up.
 pub(super) const SILENCE_LIMIT: Duration = Duration::from_secs(10);

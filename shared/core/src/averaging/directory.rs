@@ -24,8 +24,8 @@ pub struct MemberInfo {
     pub fingerprint: Fingerprint,
     /// The last round that the member committed, or 0.
     pub round: u64,
-    /// The sequence number of the member's next step. Every step uses one up, whatever its outcome,
-    /// and the members of a group adopt the highest among them.
+    /// The sequence number of the member's next step. Every step increments it, whatever its
+    /// outcome, and the members of a group adopt the highest among them.
     pub sequence: u64,
     /// The member's last step ended without a result, so members still at that sequence number do
     /// not wait for it.
@@ -69,8 +69,8 @@ impl MemberInfo {
 #[serde(default)]
 pub struct MemberList {
     pub infos: Vec<MemberInfo>,
-    /// The serial of the last member that has attached to this agent. A member with this serial or
-    /// a lower one that is missing from `infos` has left.
+    /// The serial of the last member that has attached to this agent. A member whose serial is no
+    /// higher, and that is missing from `infos`, has left.
     pub issued: u64,
     /// The records of the training runs that this node has had a member in.
     pub records: Vec<RunRecord>,
@@ -331,8 +331,9 @@ impl Directory {
         avoided_nodes
     }
 
-    /// Chooses the matchmaker. Nodes that accept connections come first, and then those with the
-    /// fewest cuts, so that two nodes that are cut from each other agree on a third.
+    /// Chooses the matchmaker. Nodes that accept connections come first, and then the nodes with
+    /// the fewest cuts, so that two nodes that are cut from each other agree on a third. A hash
+    /// breaks ties.
     fn best_placed(&self, run: &RunName) -> Option<NodeId> {
         let mut cuts = BTreeMap::<_, BTreeSet<_>>::new();
         for info in self.live(run) {

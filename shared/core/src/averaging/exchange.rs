@@ -228,8 +228,9 @@ impl Traffic {
             .unwrap_or_default()
     }
 
-    /// In a stall, the ranks whose lanes to this member are at fault. A mean that has not come
-    /// shows that only if its reducer `has_finished`: otherwise it may be waiting for another.
+    /// In a stall, the ranks whose lanes to this member are at fault: blocked lanes, or else
+    /// missing parts, or else missing means. A missing mean counts only if its reducer
+    /// `has_finished`, since otherwise that reducer may itself be waiting for another member.
     pub(super) fn stuck(&self, has_finished: impl Fn(usize) -> bool) -> Vec<usize> {
         let unsent = |rank: &usize| self.owed[*rank].means > 0 && has_finished(*rank);
         (self.furthest(|owed| owed.blocked.into()))

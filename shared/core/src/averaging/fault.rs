@@ -44,7 +44,7 @@ pub struct Fault {
 }
 
 impl Fault {
-    /// A fault that is one member's.
+    /// A fault that `member` is to blame for.
     pub fn of(kind: FaultKind, member: &MemberName, text: String) -> Self {
         Self {
             kind,
@@ -53,7 +53,7 @@ impl Fault {
         }
     }
 
-    /// A fault that is no one member's.
+    /// A fault that no single member is to blame for.
     pub fn general(kind: FaultKind, text: String) -> Self {
         Self {
             kind,

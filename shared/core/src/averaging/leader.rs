@@ -1,5 +1,5 @@
-//! Chooses the *leading state* of a training run: the one that the run continues from, among the
-//! states of its members and the checkpoints of its agents.
+//! Chooses the *leading state* of a training run, which the run continues from. The candidates are
+//! the states of its members and the checkpoints of its agents.
 //!
 //! Start at [`LeadingState::among`].
 
@@ -21,6 +21,10 @@ pub(super) struct LeadingState<'a> {
 
 impl<'a> LeadingState<'a> {
     /// Chooses among `claims` and the run's checkpoints. Returns `None` if there are no claims.
+    ///
+    /// It finds the best member's state and the newest checkpoint. If the members may resume at
+    /// all, a checkpoint of the same history wins by being later. A checkpoint of another history
+    /// wins only if no member's run is under way, and [`Resumes`] allows it.
     pub fn among(cx: &'a Context, run: &'a RunName, claims: &[StateClaim<'a>]) -> Option<Self> {
         let tip = latest(cx.records(run).map(|record| &record.tip)).filter(|tip| tip.history != 0);
         let holder = leader(claims, run, tip.map(|tip| tip.history))?;
@@ -62,7 +66,7 @@ impl<'a> LeadingState<'a> {
         })
     }
 
-    /// How a member's state compares with this one.
+    /// How a member's state compares with the leading state.
     pub fn relation(&self, own: &Lineage) -> Relation {
         let ours = &own.position;
         let leading = self.position;
@@ -118,7 +122,7 @@ fn leader<'a>(
     strongest(checked, |lineage| lineage.digest).or(Some(first))
 }
 
-/// The senior one of the claims whose `key` has the most holders.
+/// Groups the claims by `key`, and returns the most senior claim of the largest group.
 fn strongest<'a: 'b, 'b, K: Ord>(
     claims: impl Iterator<Item = &'b StateClaim<'a>> + Clone,
     key: impl Fn(&'a Lineage) -> K,

@@ -1,8 +1,8 @@
 //! Identifies the state that a training member holds.
 //!
-//! Training members average changes to a state, which only makes sense if all hold the same one. So
-//! each declares its [`Lineage`]. One lineage *leads*, and a member that holds another must first
-//! load the leading state from a peer.
+//! Training members average changes to a state, which only makes sense if all hold the same state.
+//! So each declares its [`Lineage`]. One lineage *leads*, and a member that holds another must
+//! first load the leading state from a peer.
 
 use serde::{Deserialize, Serialize};
 
@@ -74,7 +74,7 @@ impl Lineage {
     }
 }
 
-/// How a member's state compares with the leading one.
+/// How a member's state compares with the leading state.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Relation {
@@ -87,7 +87,7 @@ pub enum Relation {
     Diverged,
     /// The state belongs to another history.
     Foreign,
-    /// The state is an ancestor of the leading one.
+    /// The state is an ancestor of the leading state.
     Behind,
 }
 

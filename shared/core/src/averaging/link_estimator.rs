@@ -24,7 +24,7 @@ pub(super) struct Measurement {
     pub helpers: usize,
 }
 
-/// The latest measurement, and the one under way.
+/// The latest measurement, and any measurement under way.
 #[derive(Default)]
 pub(super) struct LinkEstimator {
     pub latest: Option<Measurement>,
@@ -53,7 +53,7 @@ impl LinkEstimator {
             .is_some_and(|f| now - f.at >= MIN_AGE_TO_DOUBT);
     }
 
-    /// Doubts the estimate if a round took much more or less time than the one before.
+    /// Doubts the estimate if a round took much more or much less time than the previous round.
     pub fn compare(&mut self, now: Moment, before: Duration, after: Duration) {
         let (short, long) = (before.min(after), before.max(after));
         if long > short * 1.5 && long - short > Duration::from_millis(500) {

@@ -10,7 +10,8 @@ use crate::cluster::{Duration, NodeId, RunName};
 /// A run's nodes measure one another in blocks of this many, so that large runs do so in parallel.
 const NODES_PER_BLOCK: usize = 4;
 
-/// The fewest other nodes to measure with. One alone would only show the slower of two links.
+/// The fewest other nodes to measure with. A single helper would only show the slower of the two
+/// nodes' links.
 const MIN_HELPERS: usize = 2;
 
 /// How long a measurement that is not doubted stays valid.
@@ -92,7 +93,7 @@ impl Context {
             .iter()
             .position(|node| **node == self.node)
             .unwrap_or_default();
-        // The last block takes those that are left over.
+        // The last block also takes the nodes that are left over.
         let last = (nodes.len() / NODES_PER_BLOCK).saturating_sub(1);
         let block = |index: usize| (index / NODES_PER_BLOCK).min(last);
         let near = nodes

@@ -237,7 +237,7 @@ impl Member {
         }
     }
 
-    /// Replaces the member's lineage with one that its trainer has declared.
+    /// Replaces the member's lineage with the lineage that its trainer has declared.
     pub fn declare(&mut self, lineage: Lineage) -> Result<(), Rejection> {
         let own = self.spec.lineage.as_mut().ok_or(Rejection::NotTraining)?;
         let position = &lineage.position;

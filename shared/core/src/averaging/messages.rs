@@ -220,13 +220,13 @@ pub struct Participant {
     pub gather: Gathered,
     #[serde(default)]
     pub role: MemberRole,
-    /// The ranks of the members that this one cannot reach, or that cannot reach it.
+    /// The ranks of the members that this member cannot reach, or that cannot reach it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub cut_from: Vec<usize>,
     /// The attempt that the member last committed.
     #[serde(default)]
     pub parent: Option<AttemptId>,
-    /// The member's line in the next round, once it has committed this one.
+    /// The member's grid line for the next round, if it commits this round.
     #[serde(default)]
     pub grid_line: Option<GridLine>,
 }
@@ -251,8 +251,8 @@ pub struct Report {
     /// The sum of the weights, once the sender knows it. Reducers learn it first.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub weight: Option<f64>,
-    /// The ranks that the sender has given up on, for peers that are cut from those and cannot
-    /// tell.
+    /// The ranks that the sender has given up on. A peer that is cut from such a rank cannot notice
+    /// the loss itself.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub lost: Vec<usize>,
     /// The node that relays this report, and the answer.

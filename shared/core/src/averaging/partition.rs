@@ -23,7 +23,7 @@ pub(super) struct Site {
     pub bandwidth: Option<u64>,
 }
 
-/// The fraction that each site reduces. At least one must have a reducer.
+/// The fraction that each site reduces. At least one site must have a reducer.
 ///
 /// Of n contributors, a site that has c and reduces the fraction f moves size × (c + (n − 2c)·f)
 /// each way. The fractions make the largest traffic ÷ bandwidth as small as it can be.
@@ -60,7 +60,7 @@ pub(super) fn shares(sites: &[Site]) -> Vec<f64> {
     normalised(within(enough).collect())
 }
 
-/// Each site's bandwidth, with similar ones made equal. An unmeasured site gets the median.
+/// Each site's bandwidth, with similar bandwidths made equal. An unmeasured site gets the median.
 fn speeds(sites: &[Site]) -> Vec<f64> {
     let speed = |site: &Site| site.bandwidth.map(|rate| rate.max(1) as f64);
     let mut known: Vec<_> = sites

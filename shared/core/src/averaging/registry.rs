@@ -10,8 +10,8 @@ use std::collections::BTreeMap;
 use super::run_record::{Occupancy, Proxy, RunRecord, StoredCheckpoint, VoterSlot, add_voters};
 use crate::cluster::{Duration, MemberId, MemberName, Moment, Position, RunName, Voter};
 
-/// The most records that are kept. Beyond that, a run without members here is forgotten: one that
-/// has ended if there is any, and the oldest.
+/// The most records that are kept. Beyond that, the oldest run without members here is forgotten,
+/// preferably a run that has ended.
 pub const MAX_RECORDS: usize = 32;
 /// How long a restarted agent waits for the trainers of its last incarnation to attach again.
 const REATTACH_WAIT: Duration = Duration::from_secs(3);
@@ -62,8 +62,8 @@ impl RunRegistry {
         }
     }
 
-    /// Gives a member a slot. Returns the id that it votes under, which is its former one if its
-    /// trainer still has a slot.
+    /// Gives a member a slot, and returns the id that it votes under. A trainer that still has a
+    /// slot keeps its former id.
     pub fn attach(&mut self, run: &RunName, voter: Voter, trainer_nonce: u64) -> MemberId {
         let index = self.records.iter().position(|record| record.run == *run);
         let mut record =
@@ -77,7 +77,8 @@ impl RunRegistry {
         let mut slots = record.slots.iter_mut();
         let id = match slots.find(|slot| is_own(slot) && slot.voter.name == voter.name) {
             Some(slot) => {
-                // The trainer knows what it has been in, and declares it.
+                // The returning trainer declares the rounds that it has been in, which fills any
+                // gaps.
                 slot.occupancy = Occupancy::Attached;
                 slot.has_gaps = false;
                 slot.voter.id.clone()

@@ -31,7 +31,7 @@ pub struct RunRecord {
 }
 
 /// An agent's grant of its node's votes, for one round, to one member. Any group can see that a
-/// slot is empty, but only one can hold its proxy.
+/// slot is empty, but only one group can hold its proxy.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Proxy {
     /// The node whose votes are granted.

@@ -23,8 +23,8 @@ pub(super) struct Search {
     pub ask_at: Moment,
     /// The matchmaker's last `Pending` answer, and when it came.
     pending: Option<(Pending, Moment)>,
-    /// Reports from peers that heard of the group first. More than fit are dropped, and
-    /// come again.
+    /// Reports from peers that heard of the group before this member did. Reports beyond the limit
+    /// are dropped, and their senders repeat them.
     pub early: Vec<Arc<Report>>,
 }
 

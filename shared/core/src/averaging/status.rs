@@ -128,7 +128,7 @@ pub enum WaitKind {
     Fences,
 }
 
-/// Why a step is not moving. Whom it waits for and until when stand beside it in [`StepStatus`].
+/// Why a step is not moving. [`StepStatus`] says whom it waits for, and until when.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Wait {
     pub kind: WaitKind,
@@ -231,7 +231,7 @@ pub struct MemberStatus {
     /// The member *may* have missed a round: it could not learn how an attempt ended, and has
     /// committed none since. Compare `missed_rounds`.
     pub behind: bool,
-    /// The member is *known* to have missed rounds: others announce later ones than its own.
+    /// The member is *known* to have missed rounds: other members announce later rounds.
     #[serde(default)]
     pub missed_rounds: bool,
     /// An operator has asked the member to average, and it has not stepped since.

@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Duration, Incarnation, Moment, NodeId, NodeName};
 
-/// The most announcements that a table holds. Beyond that, one under a new key is dropped.
+/// The most announcements that a table holds. Beyond that, an announcement under a new key is
+/// dropped.
 const CAPACITY: usize = 32_768;
 
 /// What an announcement is about, which decides the type of its body.
@@ -98,7 +99,7 @@ impl<B: Clone> AnnouncementTable<B> {
         }
         let topics = self.nodes.entry(announcement.node.clone()).or_default();
         self.len -= topics.len();
-        // A new incarnation replaces all that the earlier one announced.
+        // A new incarnation replaces all that the earlier incarnation announced.
         topics.retain(|_, entry| entry.announcement.version.incarnation == incarnation);
         topics.insert(
             announcement.topic.clone(),

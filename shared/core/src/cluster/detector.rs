@@ -113,7 +113,7 @@ struct Peer {
 /// Tracks the health of all other nodes.
 pub struct Detector {
     config: DetectorConfig,
-    /// How much longer than a watched peer an unwatched one may be silent.
+    /// How much longer an unwatched peer may be silent than a watched peer.
     gossip_allowance: Duration,
     peers: BTreeMap<NodeName, Peer>,
     last_tick: Moment,
@@ -171,8 +171,8 @@ impl Detector {
         }
     }
 
-    /// Notes a new announcement of the node, by any route. That counts only for an unwatched peer:
-    /// a watched one must be directly reachable.
+    /// Notes a new announcement of the node, by any route. That counts only for an unwatched peer,
+    /// since a watched peer must be directly reachable.
     pub fn heard_of(&mut self, now: Moment, node: &NodeId, age: Duration) {
         let watched = self.peers.get(&node.name).is_some_and(|peer| peer.watched);
         if !watched && age < self.config.suspect_after + self.gossip_allowance {

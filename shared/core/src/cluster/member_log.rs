@@ -1,8 +1,8 @@
 //! An agent's log of its members: how long their rounds took, how they left, and the faults that
-//! were theirs. Every `at` is the agent's uptime, so that nothing here changes while nothing
-//! happens.
+//! they caused.
 //!
-//! Start at [`MemberLog`].
+//! Start at [`MemberLog`]. Every `at` is the agent's uptime and not an age, so that the
+//! announcement changes only when something happens.
 
 use std::collections::VecDeque;
 
@@ -170,7 +170,7 @@ impl MemberLog {
         }
     }
 
-    /// Notes that a member has left. An evicted one does not count as vanished. When the list is
+    /// Notes that a member has left. An evicted member does not count as vanished. When the list is
     /// full, orderly departures are forgotten first.
     pub fn depart(&mut self, mut left: Departure) {
         left.vanished &= !self.end_eviction(&left.run, &left.member);
@@ -183,7 +183,7 @@ impl MemberLog {
         push_within(&mut self.departures, left, MAX_DEPARTURES);
     }
 
-    /// Records an incident, in place of the member's last one.
+    /// Records an incident, in place of the member's previous incident.
     pub fn note(&mut self, new: Incident) {
         (self.incidents).retain(|old| (&old.run, &old.member) != (&new.run, &new.member));
         push_within(&mut self.incidents, new, MAX_INCIDENTS);

@@ -30,9 +30,9 @@ pub struct Position {
     pub history: u64,
     /// The name of the run that has this history.
     pub run: Option<RunName>,
-    /// Orders the histories that have had one run's name: a later one has a higher era.
+    /// Orders the histories that have used the same run name: a later history has a higher era.
     pub era: u32,
-    /// Orders the branches of one history: a later one has a higher generation.
+    /// Orders the branches of one history: a later branch has a higher generation.
     pub generation: u32,
     /// The branches that lead here, oldest first. The first may belong to a history that this one
     /// started from.

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-/// The most records a set holds. One under a new key is refused beyond that.
+/// The most records that a set holds. Beyond that, a record under a new key is refused.
 const CAPACITY: usize = 65_536;
 
 /// A path such as `roster/node/n0`. Its first part is the record's kind.

@@ -37,7 +37,7 @@ impl fmt::Display for Role {
 pub struct NodeSummary {
     /// Where the node can be dialled, as `HOST:PORT`.
     pub addresses: Vec<String>,
-    /// The nodes that relay to this one. It is `None` unless some node has failed to dial it.
+    /// The nodes that relay to this node. It is `None` unless some node has failed to dial it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub relays: Option<Vec<NodeName>>,
     /// The agent's release of zwerm.
@@ -54,7 +54,7 @@ pub struct NodeSummary {
     pub unix_ms: Option<i64>,
     /// The settings that nodes should agree on, and that are not at their default here.
     pub settings: BTreeMap<String, String>,
-    /// The nodes that this one sends heartbeats to, and counts as down.
+    /// The nodes that this node sends heartbeats to, and counts as down.
     pub unheard: Vec<NodeName>,
     pub traffic: Option<Traffic>,
     /// The node knows that it is drained, and takes no new work.

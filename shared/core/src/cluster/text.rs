@@ -16,7 +16,8 @@ pub const SECRET_PREFIXES: [&str; 3] = ["zwerm1-", "zwerm-credential1-", "zwerm-
 /// than any secret.
 const SHORTEST_SECRET: usize = 65;
 
-/// Leaves only the prefix of each secret, for text that may quote one given in the wrong place.
+/// Cuts each secret down to its prefix. An error message may quote a secret that was given in the
+/// wrong place.
 pub fn redact(text: &str) -> Cow<'_, str> {
     let is_base64 = |byte: &u8| byte.is_ascii_alphanumeric() || b"-_".contains(byte);
     let mut redacted = String::new();

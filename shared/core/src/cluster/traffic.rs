@@ -1,6 +1,5 @@
-//! The traffic on a node's lanes, its history as another node has heard it, and probed link speeds.
-//!
-//! These are [`Traffic`], [`Throughput`] and [`Links`], in that order.
+//! What is known of a node's network: its byte counters ([`Traffic`]), their history as another
+//! node has heard it ([`Throughput`]), and its probed link speeds ([`Links`]).
 
 use std::collections::{BTreeMap, VecDeque};
 

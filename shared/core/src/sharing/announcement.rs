@@ -27,7 +27,7 @@ pub struct Occupant {
 pub struct MemberInfo {
     pub occupant: Occupant,
     /// The trainer chose the vertex, as its `rank`. A member without a rank moves to a free vertex
-    /// when another has the better claim to its own.
+    /// when another member has the stronger claim to its vertex.
     pub ranked: bool,
     /// The strength of the claim to the vertex: higher than that of any claimant the member knew
     /// of.
@@ -52,7 +52,7 @@ pub struct Promise {
 pub struct RunInfo {
     pub run: RunName,
     pub members: Vec<MemberInfo>,
-    /// The run's other nodes that this one does not count as down.
+    /// The run's other nodes that this node does not count as down.
     pub reaches: Vec<NodeName>,
     /// The node's latest promises, oldest first.
     pub promises: Vec<Promise>,

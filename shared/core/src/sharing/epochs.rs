@@ -17,10 +17,11 @@ use super::announcement::{Occupant, Promise};
 use super::{Graph, Topology, Vertex};
 use crate::cluster::{Duration, MemberId, Moment, NodeName};
 
-/// How long a node waits for all promises, before it decides by those that it has. Its edges may
-/// then be out of step with the others' for some rounds, in which both ends leave them out.
+/// How long a node waits for all promises, before it decides by the promises that it has. Its edges
+/// may then be out of step with the other nodes' for some rounds, in which both ends leave them
+/// out.
 const HOLD_LIMIT: Duration = Duration::from_secs(5);
-/// The most promises, pending epochs and decided ones that are kept. The oldest go first.
+/// The most promises, pending epochs and decided epochs that are kept. The oldest go first.
 const MAX_KEPT: usize = 8;
 
 /// A graph with its members, from one round on.
@@ -126,8 +127,8 @@ impl Epochs {
         self.pending.push_back(epoch);
     }
 
-    /// Decides the pending epochs once all have promised for the latest, and returns whether it
-    /// did. `promises` gives those of another node.
+    /// Decides the pending epochs once all nodes have promised for the latest, and returns whether
+    /// it did. `promises` looks up another node's promises.
     pub fn decide<'a>(
         &mut self,
         now: Moment,

@@ -18,8 +18,8 @@ use super::announcement::{Occupant, TrainerToken};
 use super::messages::{FlowClaim, Update};
 use super::{Balance, Unsettled};
 
-/// The most slots of shared memory that a member has. One is for the current attempt. When all are
-/// held, the accounts of the oldest are written off.
+/// The most slots of shared memory that a member has, including the current attempt's. When all are
+/// held, the accounts of the oldest slot are written off.
 pub const SLOTS: usize = 4;
 
 /// The slot that holds one attempt's tensors, and the accounts for which it is kept.
@@ -120,13 +120,14 @@ impl Account {
 }
 
 impl Ledger {
-    /// Whether the ledger is within its limits. One that a trainer hands back must be checked.
+    /// Whether the ledger is within its limits. A ledger that a trainer hands back must be checked.
     pub fn is_sound(&self) -> bool {
         let fits = |hold: &HeldSlot| hold.slot < SLOTS && hold.attempt <= self.attempt;
         self.holds.len() <= SLOTS && self.holds.iter().all(fits) && self.attempt < u64::MAX / 2
     }
 
-    /// Begins an attempt. Returns its slot, and the accounts that were written off to free one.
+    /// Begins an attempt. Returns its slot, and the accounts that were written off to free that
+    /// slot.
     pub fn open(&mut self, round: u64, peers: Vec<Occupant>) -> (usize, Vec<(u64, Occupant)>) {
         let free = (0..SLOTS).find(|slot| self.holds.iter().all(|hold| hold.slot != *slot));
         let (slot, lost) = free.map(|slot| (slot, Vec::new())).unwrap_or_else(|| {
@@ -224,7 +225,8 @@ impl Ledger {
             .collect()
     }
 
-    /// Closes the accounts that this update settles and, if `forgiving`, those that are one-sided.
+    /// Closes the accounts that this update settles. If `forgiving`, also closes one-sided
+    /// accounts.
     pub fn reconcile(&mut self, update: &Update, forgiving: bool) {
         let ended = self.ended;
         for hold in self.holds.iter_mut().filter(|hold| hold.attempt <= ended) {

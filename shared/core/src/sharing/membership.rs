@@ -99,12 +99,12 @@ pub struct Membership {
     infos: BTreeMap<MemberId, (MemberInfo, bool)>,
     /// The id under which each trainer is attached.
     tokens: BTreeMap<TrainerToken, MemberId>,
-    /// The nodes that are in the run: this one, and those that it reaches directly or through
+    /// The nodes that are in the run: this node, and the nodes that it reaches directly or through
     /// others.
     nodes: BTreeSet<NodeName>,
     /// The members that mix, whether or not the graph has their vertices.
     pub occupants: BTreeMap<Vertex, Occupant>,
-    /// The run's schema. A member with another does not mix.
+    /// The run's schema. A member with another schema does not mix.
     pub schema: Option<Fingerprint>,
     /// The epochs in which the run is known to have begun: the key of the latest promise of each
     /// node that has started it.
@@ -150,8 +150,8 @@ impl Membership {
         membership
     }
 
-    /// The schema of most members that have had a round, or else of most members, or else of the
-    /// first.
+    /// The schema with the most members that have had a round. Ties go to the schema with the most
+    /// members in all, and then to the first member's.
     fn leading_schema(&self) -> Option<Fingerprint> {
         let mut votes = BTreeMap::new();
         for (place, info) in self.within().enumerate() {
@@ -181,7 +181,7 @@ impl Membership {
         (0..).find(|vertex| !claimed.contains(vertex)).unwrap_or(0)
     }
 
-    /// A claim to `vertex` that beats all known ones.
+    /// A claim to `vertex` that beats all known claims.
     pub fn next_claim(&self, vertex: Vertex) -> u64 {
         let infos = self.infos.values().map(|(info, _)| info);
         let claims = infos.filter(|info| info.occupant.vertex == vertex);

@@ -1,5 +1,5 @@
 //! The messages between the members of a sharing run. An update holds the sender's whole state
-//! towards the recipient, so any may be lost, repeated or reordered.
+//! towards the recipient, so any update may be lost, repeated or reordered.
 //!
 //! Start at [`Update`].
 
@@ -50,7 +50,7 @@ pub struct Update {
     pub avoids: bool,
     /// The sender's offer for their edge, if it is in an exchange that has one.
     pub offer: Option<Offer>,
-    /// The sender's attempts up to this one are over.
+    /// The sender's attempts up to this number are over.
     pub ended: u64,
     /// The recipient's `ended`, as the sender knows it. The sender makes no new claim on those
     /// attempts, except to pay a debt.
@@ -106,7 +106,7 @@ impl Update {
             .filter(move |claim| claim.other == attempt)
     }
 
-    /// Whether the sender has freed the slot of that attempt of its own.
+    /// Whether the sender has freed the slot of its own attempt `attempt`.
     pub fn has_released(&self, attempt: u64) -> bool {
         attempt <= self.ended && !self.holds.contains(&attempt)
     }

@@ -1,7 +1,7 @@
 //! Sharing: each member mixes its tensors with those of its neighbours in a graph (D-PSGD).
 //!
-//! [`Sharing`] is one agent's state machine. The protocol has three layers, and none relies on the
-//! one before for its safety.
+//! [`Sharing`] is one agent's state machine. The protocol has three layers, and each stays safe if
+//! the layer before it goes wrong.
 //!
 //! First, the run's nodes agree on which member has which vertex, and from which round
 //! (`membership`, `epochs`). Then the two ends of each edge agree to use it in a round, and pull

@@ -50,7 +50,7 @@ pub(super) struct Attempt {
     exchange: Exchange,
     /// The bytes that this member sends and receives if no weight is 0.
     pub expected: u64,
-    /// The progress of each member by rank, this one included.
+    /// The progress of each member by rank, including this member's own.
     peers: Vec<PeerProgress>,
     /// Each member's commit state, by rank. Every report scans these, so they are kept apart from
     /// `peers`.
@@ -184,8 +184,13 @@ impl Attempt {
         }
     }
 
-    /// Does whatever is due, and returns the ending once there is one. `offer` is `None` until this
-    /// member is triggered and has its tensors.
+    /// Does whatever is due, and returns the ending once the attempt has ended.
+    ///
+    /// It gives up on lost peers, and then checks for an ending: by the commit rule if this member
+    /// holds the result, and otherwise by looking for a reason to abort. If the attempt goes on, it
+    /// reports ready, starts the exchange once all are ready, and repeats its last report.
+    ///
+    /// `offer` is `None` until this member is triggered and has its tensors.
     pub fn advance(
         &mut self,
         cx: &mut Context,
@@ -250,7 +255,8 @@ impl Attempt {
                 cx.registry.advance(&member.spec.run, next);
             }
         }
-        // Without faults, every member commits by itself. A member that cannot will ask.
+        // Without faults, every member commits by itself, so a commit need not be announced. A
+        // member that misses a report will ask.
         let fenced = self.commit_states.contains(&CommitState::Fenced);
         if commit_state != CommitState::Committed || fenced {
             self.announce(cx, commit_state, fault.as_ref());

@@ -125,7 +125,7 @@ impl Attempt {
             .stuck(|rank| self.commit_states[rank] >= CommitState::Holding)
     }
 
-    /// The members that owe this one the most bytes.
+    /// The members that owe this member the most bytes.
     fn laggards(&self, transfer: &Transfer) -> Vec<MemberName> {
         transfer
             .traffic

@@ -70,8 +70,8 @@ impl Attempt {
     ) {
         self.commit_states[self.rank] = commit_state;
         self.resend_at = cx.now + RESEND_INTERVAL;
-        // Gathered data travels only with `Ready`: nobody can hold the result before all have heard
-        // that from all.
+        // Gathered data travels only with `Ready`. That is enough, since no member can hold the
+        // result before it has heard `Ready` from every other.
         let gather = self.peers[self.rank].gather.clone();
         let gather = gather.filter(|_| commit_state == CommitState::Ready);
         let mut recipients = BTreeMap::<_, Vec<_>>::new();

@@ -1,6 +1,7 @@
-//! Admission of training members to a group: they must hold the leading state, and have a quorum.
+//! Admission of training members to a group.
 //!
-//! [`Matchmaker::refuse_stale`] checks the first, and [`Matchmaker::admit`] the second.
+//! [`Matchmaker::refuse_stale`] checks that they hold the leading state, and [`Matchmaker::admit`]
+//! that they have a quorum.
 
 use std::collections::BTreeSet;
 

@@ -13,7 +13,8 @@ use crate::tensor::Fingerprint;
 
 /// A group that is due but incomplete waits this long for members that step at the same moment.
 const SETTLE_TIME: Duration = Duration::from_millis(500);
-/// The least that members wait for new peers before they are grouped with their last ones again.
+/// The least time that members wait for new peers, before they are grouped with their previous
+/// peers again.
 const REGROUP_WAIT: Duration = Duration::from_secs(5);
 /// A step waits for a link to be measured only if half of the time to its deadline is at least this
 /// long.
@@ -94,12 +95,13 @@ pub(super) fn assess(
         _ if absent.is_empty() && asked.is_none() => Some(cx.now),
         Some(time) if absent.is_empty() => Some(time),
         Some(time) => Some(time.max(pool[min - 1].arrived + SETTLE_TIME)),
-        // The others have had this sequence number in full groups, and may never step again.
+        // If the absent members are all past this sequence number, they have had this round in full
+        // groups and may never step again. Then the pool waits only for the assembly time.
         None if !absent.is_empty() => left_over.then(end_of_assembly),
         // Everyone is here, and short of the target. In a run under way the others are gone.
         None if requests().any(|request| request.has_had_group) => Some(cx.now),
-        // They are also gone if this agent saw them all attach. Another agent's request does not
-        // count, since it could arrive before the announcements of those members.
+        // The others are also gone if this agent saw them all attach. Another agent's request does
+        // not count, since it could arrive before the announcements of those members.
         None if requests()
             .any(|request| request.saw_all && request.ticket.member.node == cx.node) =>
         {

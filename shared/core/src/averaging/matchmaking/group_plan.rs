@@ -139,8 +139,8 @@ impl<'a> GroupPlan<'a> {
             .filter(|_| self.heeds_cuts && node(one) != node(other))
     }
 
-    /// Whether every member can reach this one. A client accepts no connections, and needs none
-    /// from members on its own agent.
+    /// Whether every member of the group can reach this member. A client accepts no connections, so
+    /// it is a hub only if all members are on its own agent.
     fn is_hub(&self, request: &GroupRequest) -> bool {
         self.requests.iter().all(|other| match request.role {
             MemberRole::Client => node(other) == node(request),

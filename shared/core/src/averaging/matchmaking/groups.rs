@@ -14,8 +14,8 @@ use crate::averaging::{Group, MemberRole};
 use crate::cluster::{AttemptId, list};
 
 impl Matchmaker {
-    /// Starts as many groups as the pool allows. If none starts, `assessment.starts` says when one
-    /// will, and the error names any obstacle other than missing members.
+    /// Starts as many groups as the pool allows. If none starts, `assessment.starts` says when to
+    /// try again, and the error names any obstacle other than missing members.
     pub(super) fn start_groups(
         &mut self,
         cx: &mut Context,

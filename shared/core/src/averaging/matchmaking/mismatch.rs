@@ -39,7 +39,8 @@ impl Cohorts {
         cohort.has_rounds |= round > 0;
     }
 
-    /// The schema with the most members, or among equals the only one that has averaged before.
+    /// The schema with the most members. A tie goes to the only tied schema that has had a round,
+    /// and otherwise there is no leader.
     pub fn leader(&self) -> Option<Fingerprint> {
         let strength = |cohort: &Cohort| (cohort.members.len(), cohort.has_rounds);
         let most = self.cohorts.values().map(strength).max()?;

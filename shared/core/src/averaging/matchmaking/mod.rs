@@ -28,7 +28,7 @@ use super::messages::{Answer, GroupRequest, Pending, Ticket};
 use super::{Fault, MAX_GROUP, MemberRole, Schema};
 use crate::cluster::{Duration, MemberId, MemberName, Moment, RunName};
 
-/// The most candidates of one run. Further ones are ignored, and ask again.
+/// The most candidates of one run. Further requests are ignored, and their members ask again.
 const MAX_POOL: usize = 4_096;
 /// Candidates are told whom they wait for only after this long, which a quick round never takes.
 const PENDING_DELAY: Duration = Duration::from_millis(20);
@@ -197,7 +197,11 @@ impl Matchmaker {
         self.pool.is_empty() && self.auxiliaries.is_empty() && self.closed.is_empty()
     }
 
-    /// Gives some candidates their final answer, a group or a refusal, and returns whether it did.
+    /// Gives some candidates their final answer, and returns whether it did.
+    ///
+    /// In order: refuses candidates with the wrong schema, refuses candidates with a stale state,
+    /// and starts the groups that are due. If none of that applies, tells the pool what it waits
+    /// for.
     fn serve_pool(&mut self, cx: &mut Context) -> bool {
         let cohorts = self.cohorts(cx);
         let leader = cohorts.leader();

@@ -111,7 +111,7 @@ impl Averaging {
         self.settle();
     }
 
-    /// Starts a step. A member has one at a time.
+    /// Starts a step. A member has at most one step at a time.
     pub fn start(
         &mut self,
         now: Moment,
@@ -168,7 +168,8 @@ impl Averaging {
         Ok(())
     }
 
-    /// Cancels a step. Returns whether the step ended as cancelled, by this call or an earlier one.
+    /// Cancels a step. Returns whether the step ended as cancelled, by this call or an earlier
+    /// call.
     pub fn cancel(
         &mut self,
         now: Moment,

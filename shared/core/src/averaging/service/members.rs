@@ -64,7 +64,7 @@ impl Members {
         self.runs.get(run).into_iter().flatten().copied().collect()
     }
 
-    /// The member whose step that is, while it is under way.
+    /// The member that owns `step`, while that step is under way.
     pub fn owner(&self, step: &StepId) -> Option<&Attached> {
         let serial = self.owners.get(&step.serial)?;
         self.attached.get(serial).filter(|_| step.node == self.node)

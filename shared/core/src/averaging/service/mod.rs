@@ -227,7 +227,9 @@ impl Averaging {
             .push_back(Output::Finished(Box::new(status)));
     }
 
-    /// Runs everything that is due, and this agent's messages to itself.
+    /// The main loop. Repeats until nothing changes: reviews the records and the directory,
+    /// advances the steps and matchmakers that are due, and delivers this agent's messages to
+    /// itself.
     fn settle(&mut self) {
         loop {
             self.review_records();

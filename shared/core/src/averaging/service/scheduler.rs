@@ -1,5 +1,5 @@
-//! Schedules the steps and matchmakers, so that an input costs only the work of those that it
-//! concerns, however many the agent has.
+//! Schedules the steps and matchmakers. An input wakes only the tasks that it concerns, so its cost
+//! does not grow with the number of tasks.
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -13,7 +13,7 @@ use crate::cluster::{Duration, MemberId, Moment, NodeName, Position, RunName, St
 /// A training member's place in its run, as far as its agent knows.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct RunView {
-    /// How the member's state compares with the leading one.
+    /// How the member's state compares with the leading state.
     pub relation: Relation,
     /// The position of the state that the run continues from.
     pub leading: Position,
@@ -24,13 +24,14 @@ pub struct RunView {
     pub replicas: Vec<NodeName>,
     /// How many members hold a state, are not frozen, and have not finished their scripts.
     pub working: usize,
-    /// All members have closed, with the state that this one has.
+    /// All members have closed, with the state that this member has.
     pub has_ended: bool,
     /// The last round that any agent knows of, and whether the run ended there.
     pub reached: (u64, bool),
-    /// This member is the senior one of those that hold a state, and so writes the checkpoints.
+    /// This member is the most senior of the members that hold a state, and so writes the
+    /// checkpoints.
     pub is_senior: bool,
-    /// The number of live members, this one included. `followers` of them are catching up.
+    /// The number of live members, including this member. `followers` of them are catching up.
     pub members: usize,
     pub followers: usize,
 }
@@ -104,7 +105,8 @@ impl Averaging {
             role: info.role,
             lineage: &lineage,
         });
-        // A state that the member has from this run is not given up for one of another run.
+        // A state that the member has from this run is not given up for a checkpoint of another
+        // run.
         let is_of_run =
             |own: &StateClaim| is_supposed && own.lineage.position.run.as_ref() == Some(&info.run);
         claims.extend(info.claim().filter(is_of_run));

@@ -1,4 +1,4 @@
-//! Drives a step's current attempt, and decides whether a failed one is retried.
+//! Drives a step's current attempt, and decides whether a failed attempt is retried.
 
 use super::{Phase, Step};
 use crate::averaging::attempt::Ending;

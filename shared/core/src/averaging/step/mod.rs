@@ -191,7 +191,7 @@ impl Step {
         self.retries > 0 || matches!(self.phase, Phase::Grouped(_))
     }
 
-    /// Whether the member has told its peers that it holds the result, when it is too late to
+    /// Whether the member has told its peers that it holds the result. It is then too late to
     /// cancel.
     pub fn has_reported(&self) -> bool {
         matches!(&self.phase, Phase::Grouped(attempt) if attempt.has_reported())
@@ -286,7 +286,8 @@ impl Step {
         }
     }
 
-    /// Does whatever is due. Returns the final status if the step ends.
+    /// Does whatever is due: advances the attempt if there is a group, times the step out, or else
+    /// keeps asking the matchmaker for a group. Returns the final status if the step ends.
     pub fn advance(&mut self, cx: &mut Context, member: &mut Member) -> Option<StepStatus> {
         // Past its deadline a step may still learn that it was committed, and starts nothing new.
         let overdue = self.deadline().is_some_and(|deadline| cx.now >= deadline);

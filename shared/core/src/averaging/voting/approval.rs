@@ -12,8 +12,7 @@ pub(crate) struct Approval {
     pub expected: Vec<MemberName>,
     /// The approval is void until the agents of these voters have granted this request.
     pub missing_proxies: Option<(Vec<Voter>, ProxyRequest)>,
-    /// The voters of the commit, the one that breaks ties first. A voter that is not in the group
-    /// is `None`.
+    /// The voters of the commit. The first breaks ties. A voter that is not in the group is `None`.
     pub(super) electorate: Option<Vec<Option<MemberName>>>,
     /// The round starts a new branch, because a newer state may exist elsewhere.
     pub(super) starts_branch: bool,

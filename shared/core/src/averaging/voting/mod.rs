@@ -104,6 +104,11 @@ struct Election<'a> {
 
 impl<'a> Election<'a> {
     /// Applies the voting rule. `tip` is the run's latest round, unless it has none or has ended.
+    ///
+    /// A group at the tip with a quorum of the tip's voters is approved at once. Any other group
+    /// must be able to take over, both from the tip and from every later round that may have been
+    /// committed. If it can, the approval lists the proxies that it still needs, and the members
+    /// worth a short wait. If not, it waits for the absent voters.
     fn vote(&self, tip: Option<&'a Position>, mut approval: Approval) -> VoteResult {
         use Attendance::{Absent, Away, Dismissed, Present, Released, Succeeded, Unsure};
         let last = self.count(tip.map_or(&[], |tip| &tip.voters));
@@ -174,8 +179,8 @@ impl<'a> Election<'a> {
         (self.records.iter()).any(|record| record.ended && record.tip.is_same(tip))
     }
 
-    /// The base, with its era and generation raised so that the next round is later than all known
-    /// ones.
+    /// The base position, with its era and generation raised so that the next round is later than
+    /// every known position.
     fn start(&self) -> Position {
         let mut start = self.base.clone();
         start.era = start.era.max(1);

@@ -18,7 +18,7 @@ impl<'a> Election<'a> {
         last: &Count,
     ) -> Option<(Vec<Voter>, ProxyRequest)> {
         use Attendance::{Dismissed, Present, Released, Succeeded, Unsure};
-        // If all have left the count, their agents are still the ones to choose between two groups.
+        // If no voter counts any more, the voters' agents must still choose between two groups.
         let count = match last.0.is_empty() {
             true => Count(tip.voters.iter().map(|voter| (voter, Released)).collect()),
             false => last.without(Dismissed),

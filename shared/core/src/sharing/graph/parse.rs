@@ -35,6 +35,9 @@ type Size = Option<(usize, Vertex)>;
 type Reading = Result<(Size, Listed), ParseError>;
 
 /// Parses `text` by the layout that fits it best. `source` is the file's name, for display.
+///
+/// Labels (`0: 1 2`) or a header settle the layout, as do two columns in an edge list. Otherwise
+/// each adjacency layout is tried, and `format` decides only if none fits.
 pub fn parse(text: &str, format: Format, source: &str) -> Result<Parsed, ParseError> {
     let file = rows::split(text)?;
     let rows = &file.rows[..];

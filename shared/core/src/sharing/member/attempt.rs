@@ -56,7 +56,7 @@ pub struct Edge {
     /// The neighbour's attempt that must receive this member's tensors before the step ends.
     pub serves: Option<u64>,
     pub inflow: Option<Inflow>,
-    /// The neighbour's round, if it had already passed this one.
+    /// The neighbour's round, if the neighbour had already passed this attempt's round.
     pub ahead: Option<u64>,
 }
 

@@ -1,10 +1,11 @@
-//! Sends and receives the updates between members. Only the latest from each sender is kept, and a
-//! member repeats its own for as long as it waits for an answer.
+//! Sends and receives the updates between members. Only the latest update from each sender is kept,
+//! and a member repeats its own update for as long as it waits for an answer.
 //!
 //! A neighbour that is early needs no queue: its update is kept, and its tensors stay in its own
 //! slot.
 //!
-//! [`Member::receive`] takes a message, and [`Member::send_updates`] sends those that are due.
+//! [`Member::receive`] takes a message, and [`Member::send_updates`] sends the updates that are
+//! due.
 
 use std::collections::BTreeSet;
 
@@ -67,7 +68,7 @@ impl Member {
         (cx.membership.presence(&occupant.id).err()).or(is_avoided.then_some(EdgeState::Broken))
     }
 
-    /// The trainer's member, if this one can exchange with it now.
+    /// That trainer's member, if this member can exchange with it now.
     pub(super) fn reachable<'a>(
         &self,
         cx: &Context<'a>,
@@ -99,8 +100,8 @@ impl Member {
         self.contact(occupant.token, &occupant.id).due = true;
     }
 
-    /// Queues an update for all that the attempt concerns, and for any other that has made an offer
-    /// for its round.
+    /// Queues an update for each neighbour that the attempt concerns, and for any other member that
+    /// has made an offer for the attempt's round.
     pub(super) fn queue_updates(&mut self) {
         let Some(attempt) = self.attempt() else {
             return;
@@ -121,8 +122,8 @@ impl Member {
         }
     }
 
-    /// Notes that a lane from `occupant` has failed, and returns whether another did a short while
-    /// ago.
+    /// Notes that a lane from `occupant` has failed, and returns whether another lane from it
+    /// failed a short while ago.
     pub(super) fn breaks_again(&mut self, cx: &Context, occupant: &Occupant) -> bool {
         let before = self
             .contact(occupant.token, &occupant.id)

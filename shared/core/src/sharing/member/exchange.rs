@@ -80,6 +80,10 @@ fn decide_edge(attempt: &Attempt, edge: &Edge, update: Option<&Update>) -> EdgeD
 
 impl Member {
     /// Advances an attempt that is exchanging.
+    ///
+    /// It decides each edge from the neighbour's latest update, and drops the payments to
+    /// unreachable neighbours. If the sum now holds a flow that it should not, the sum is
+    /// restarted. Last, it starts the missing pulls, and ends the exchange if every flow is in.
     pub(super) fn exchange(&mut self, cx: &mut Context) {
         let is_on = |attempt: &mut Attempt| attempt.phase == Phase::Exchanging;
         let Some(mut attempt) = self

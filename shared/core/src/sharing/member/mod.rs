@@ -189,7 +189,8 @@ pub struct Member {
     last_edges: Vec<EdgeStatus>,
     traffic: BTreeMap<Vertex, Traffic>,
     frozen: bool,
-    /// When the member last offered tensors that were not finite, unless finite ones have followed.
+    /// When the member last offered tensors that were not finite, unless finite tensors have
+    /// followed.
     not_finite_since: Option<Moment>,
     /// An operator has asked for a round, and the member has not stepped since.
     pub requested: bool,
@@ -352,7 +353,8 @@ impl Member {
         before != after
     }
 
-    /// Does whatever is due.
+    /// Does whatever is due: settles accounts, advances the exchange or opens an attempt, times the
+    /// step out, and sends updates.
     pub fn advance(&mut self, cx: &mut Context) {
         self.review_contacts(cx);
         self.exchange(cx);

@@ -241,7 +241,8 @@ impl Member {
             member,
             attempt: number,
             slot: attempt.slot,
-            // A copy of zeros beside the others' full ones would pull them all towards zero.
+            // A public copy of zeros, beside the others' full copies, would pull them all towards
+            // zero.
             publish: is_fresh && attempt.round > 1,
         });
         Ok(())

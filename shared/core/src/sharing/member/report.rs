@@ -12,14 +12,15 @@ use crate::sharing::{
 
 /// A rate is averaged over one to two windows of this length.
 const WINDOW: Duration = Duration::from_secs(5);
-/// The most edges in a status. Those with a fault come first.
+/// The most edges in a status. Edges with a fault come first.
 const MAX_SHOWN: usize = 128;
 
 /// The bytes exchanged with one vertex.
 pub struct Traffic {
     sent: u64,
     received: u64,
-    /// What `sent` was at the start of the last window, and of this one.
+    /// The time and the value of `sent` at the start of the previous window, and of the current
+    /// window.
     marks: [(Moment, u64); 2],
 }
 
@@ -176,7 +177,7 @@ impl Member {
         edges
     }
 
-    /// Logs how a completed round differed from the one before.
+    /// Logs how a completed round differed from the previous round.
     pub(super) fn report_round(
         &mut self,
         cx: &mut Context,
