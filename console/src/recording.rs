@@ -46,6 +46,7 @@ struct Entry<State = ClusterState, Change = Patch, Logged = Event> {
     patch: Option<Change>,
     #[serde(skip_serializing_if = "Option::is_none")]
     events: Option<Vec<Logged>>,
+    /// Why no agent answered.
     #[serde(skip_serializing_if = "Option::is_none")]
     lost: Option<String>,
 }

@@ -18,6 +18,7 @@ const FORMAT: u32 = 1;
 /// The most addresses of agents that are remembered.
 pub const MAX_REMEMBERED: usize = 16;
 
+/// The context file as it is stored, in TOML.
 #[derive(Serialize, Deserialize)]
 struct ContextFile {
     version: u32,

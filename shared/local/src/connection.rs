@@ -171,7 +171,7 @@ impl Connection {
         Ok(self.stream.peer_cred()?.uid())
     }
 
-    /// The process that connected, unless it is in a namespace that this one cannot see into.
+    /// The pid of the process that connected, unless its pid namespace is hidden from this process.
     pub fn pid(&self) -> Option<i32> {
         self.stream.peer_cred().ok()?.pid().filter(|&pid| pid > 0)
     }

@@ -1,6 +1,5 @@
-//! Replaces small files atomically, and reads the text files that people edit.
-//!
-//! [`replace_with`] does the first, and [`read_text`] the second.
+//! Replaces small files atomically ([`replace_with`]), and reads the text files that people edit
+//! ([`read_text`]).
 
 use std::fs::{File, Permissions};
 use std::io::{self, BufWriter, Read, Write};
@@ -16,7 +15,7 @@ pub const ORDINARY: u32 = 0o666;
 const TEMP_PREFIX: &str = ".zwerm-";
 
 /// Replaces `path` with what `write` writes, and syncs it. After an error or a crash, `path` has
-/// either its old contents or the new ones.
+/// either all its old contents or all the new contents.
 pub fn replace_with(
     path: &Path,
     mode: u32,

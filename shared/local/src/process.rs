@@ -1,7 +1,8 @@
 //! Tells from `/proc` whether a process is running, stopped or gone.
 //!
-//! Its socket cannot tell: a stopped process keeps it open, and so does a dead one's forked child.
-//! Nor can a heartbeat, since a trainer that is merely busy may send none for minutes.
+//! The process's socket cannot tell: a stopped process keeps it open, and so does the forked child
+//! of a dead process. Nor can a heartbeat, since a trainer that is merely busy may send none for
+//! minutes.
 //!
 //! Open a [`Process`] once, and poll [`Process::state`].
 

@@ -1,4 +1,4 @@
-//! How the Rust clients of the agent's socket wait for a reply, and report a bad one.
+//! How the Rust clients of the agent's socket wait for a reply, and report an unexpected reply.
 
 use std::time::Duration;
 

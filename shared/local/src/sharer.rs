@@ -19,9 +19,9 @@ use crate::{Arena, Connection};
 pub struct Sharer {
     connection: Connection,
     member: MemberId,
-    /// The buffer for the sum of the neighbours' flows, and then one for each slot.
+    /// The buffer for the sum of the neighbours' flows, and then a buffer for each slot.
     arenas: Vec<Arena>,
-    /// How many steps have begun, which numbers the requests of the current one.
+    /// How many steps have begun. It is the `number` in the current step's requests.
     steps: u64,
     /// The number of the latest attempt whose sum was added to the values.
     taken: u64,

@@ -58,17 +58,17 @@ impl Request {
     }
 }
 
-/// A subscription to the cluster state. A fresh state comes first, then one on every change and at
-/// least two a second.
+/// A subscription to the cluster state. The agent sends a whole state first, and then an update on
+/// every change and at least twice a second.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Watch {
-    /// Also send events: the recent ones after the first cluster state, and then each new one.
+    /// Also send events: the recent events after the first cluster state, and then each new event.
     pub events: bool,
     /// The least time between two cluster states, up to half a second.
     pub pace: Duration,
-    /// A number that comes back with each whole cluster state, to tell it from those of an earlier
-    /// watch.
+    /// A number that comes back with each whole cluster state, to tell this watch's states from an
+    /// earlier watch's.
     pub mark: u64,
 }
 
@@ -100,7 +100,7 @@ pub enum Update {
     },
 }
 
-/// One part of the answer to a streamed command. One comes at least every second.
+/// One part of the answer to a streamed command. A part comes at least every second.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum ReplyPart {

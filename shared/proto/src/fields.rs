@@ -40,7 +40,7 @@ impl Fields {
             .ok_or_else(|| self.error(name, "is missing"))
     }
 
-    /// Takes a list, or one item that stands for a list of one.
+    /// Takes a list. A bare item counts as a list of that item.
     pub fn take_list<T: DeserializeOwned>(&mut self, name: &str) -> Result<Vec<T>, Failure> {
         Ok(match self.unread.get(name) {
             Some(Value::Array(_)) => self.require(name)?,
@@ -48,7 +48,7 @@ impl Fields {
         })
     }
 
-    /// Takes a nested object. One that is absent has no keys.
+    /// Takes a nested object. An absent object counts as empty.
     pub fn take_object(&mut self, name: &str) -> Result<Self, Failure> {
         let object = self.take(name)?.unwrap_or_default();
         Ok(Self::new(object, format!("{}{name}.", self.prefix)))

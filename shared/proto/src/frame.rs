@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-/// The longest frame between admitted parties, in bytes. A longer one is an error on both sides.
+/// The longest frame between admitted parties, in bytes. A longer frame is an error on both sides.
 pub const MAX_FRAME: usize = 32 << 20;
 /// How much memory is allocated for a frame ahead of the bytes that have arrived.
 const TRUSTED_LENGTH: usize = 64 << 10;

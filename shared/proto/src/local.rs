@@ -26,7 +26,8 @@ use crate::training::{CheckpointInfo, CheckpointProgress};
 
 /// The most shared-memory files that come with one `attach`.
 pub const MAX_ARENAS: usize = 200;
-/// The longest that an agent holds back its reply to `wait`, so that a frozen one is noticed.
+/// The longest that an agent holds back its reply to `wait`, so that a trainer notices a frozen
+/// agent.
 pub const WAIT_LIMIT: Duration = Duration::from_secs(1);
 
 /// A message from a trainer.
@@ -47,8 +48,8 @@ pub enum Request {
     Member {
         member: MemberId,
     },
-    /// Starts a step. `number` counts the member's starts, so that `abandon` can name one that has
-    /// no id yet.
+    /// Starts a step. `number` counts the member's starts, so that `abandon` can name a step that
+    /// has no id yet.
     Start {
         member: MemberId,
         options: StepOptions,
@@ -98,7 +99,7 @@ pub enum Request {
         action: TrainAction,
     },
     /// Attaches a sharing member. Its frame comes with the descriptors of an arena for the sum, and
-    /// of one for each slot.
+    /// of an arena for each slot.
     Join(Box<Join>),
     /// Drives a sharing member's step. `number` counts the member's steps, and an action for an
     /// earlier step is ignored.
@@ -134,8 +135,9 @@ pub struct Join {
     pub resume: Option<sharing::Resume>,
 }
 
-/// What a sharing member's trainer does. The first three are answered with the step's next
-/// instruction, or after [`WAIT_LIMIT`] with one to wait. The others are answered with `run_view`.
+/// What a sharing member's trainer does. `Begin`, `Wait` and `Load` are answered with the step's
+/// next instruction, or after [`WAIT_LIMIT`] with an instruction to wait. The others are answered
+/// with `run_view`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum ShareAction {
@@ -189,7 +191,7 @@ pub enum TrainAction {
     Checkpoint(Box<CheckpointInfo>),
     /// The trainer could not make the snapshot for a checkpoint.
     CheckpointFailed { text: String },
-    /// All members have closed, with the state that this one has declared. This may be repeated.
+    /// All members have closed, with the state that this member has declared. This may be repeated.
     End,
     /// This member's contribution to a round was left out.
     LeftOut { text: String },
@@ -199,7 +201,7 @@ pub enum TrainAction {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct TrainingStatus {
-    /// How the member's state compares with the *leading* one, which the run continues from.
+    /// How the member's state compares with the *leading* state, which the run continues from.
     pub relation: Relation,
     /// The number of live members. `followers` of them are catching up.
     pub members: usize,

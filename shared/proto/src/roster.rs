@@ -9,7 +9,7 @@ use crate::peer::RosterEntry;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Holders {
-    /// The roster's entries. A revoked one stays until another key takes its node's name.
+    /// The roster's entries. A revoked entry stays until another key takes its node's name.
     pub entries: Vec<RosterEntry>,
     pub revocations: Vec<Revocation>,
     /// The invitations that admit nobody new, because a member that joined by them is revoked.

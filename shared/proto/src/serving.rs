@@ -378,7 +378,7 @@ pub struct Pass {
     /// The length of each sequence.
     pub tokens: usize,
     pub backward: bool,
-    /// Every hop's outputs are wanted, and not only the last one's.
+    /// The outputs of every hop are wanted, and not only of the last hop.
     #[serde(default)]
     pub keep: bool,
 }

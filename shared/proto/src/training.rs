@@ -44,8 +44,8 @@ pub struct StoredTensor {
     pub narrow_to: Option<Dtype>,
 }
 
-/// Describes a checkpoint. It stands at the end of the checkpoint's file, and comes first when one
-/// is sent.
+/// Describes a checkpoint. It stands at the end of the checkpoint's file, and comes first when a
+/// checkpoint is sent.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Manifest {
     pub version: u32,

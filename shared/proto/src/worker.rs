@@ -78,8 +78,8 @@ pub enum ToWorker {
     Close {
         session: u64,
     },
-    /// Begin a generation. This message and those below are for a head. `made` holds the tokens
-    /// that a head which has died had generated.
+    /// Begin a generation. This message and the messages below are for a head. `made` holds the
+    /// tokens that an earlier head had generated before it died.
     Begin {
         session: u64,
         generation: Box<Generation>,

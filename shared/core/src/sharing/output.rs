@@ -43,7 +43,7 @@ pub enum Output {
 /// A transfer of a neighbour's tensors, whose flow is added to the member's sum.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Pull {
-    /// Identifies the pull among those of the member.
+    /// The pull's number. Each member counts its own pulls.
     pub number: u64,
     pub request: Request,
     /// The neighbour's vertex.

@@ -102,7 +102,7 @@ impl Run {
             name: (name.into_iter().chain(numbered).find(is_free)).ok_or(Rejection::RunIsFull)?,
             vertex: (spec.rank.or(vertex)).unwrap_or_else(|| self.membership.free_vertex()),
         };
-        // A member that comes back does not displace one that has taken its vertex meanwhile.
+        // A returning member does not displace a member that has taken its vertex meanwhile.
         let claim = match spec.former() {
             Some(_) => 0,
             None => self.membership.next_claim(occupant.vertex),
@@ -129,7 +129,9 @@ impl Run {
         Some(result)
     }
 
-    /// Does whatever is due, for the run and for each member.
+    /// Does whatever is due. If the membership is stale, works it out again and proposes a new
+    /// epoch. Then checks whether the run may begin, decides the pending epochs, and advances each
+    /// member.
     pub fn advance(&mut self, shared: &mut AgentState) {
         let ids: Vec<_> = self.members.keys().cloned().collect();
         for id in &ids {
@@ -216,7 +218,7 @@ impl Run {
     }
 
     /// Finds a member without a rank that has lost its vertex, or has none in the graph, and moves
-    /// it to a free one. Returns whether there was such a member.
+    /// it to a free vertex. Returns whether there was such a member.
     fn move_a_member(&mut self) -> bool {
         let membership = &self.membership;
         let room = self.room();
@@ -248,7 +250,7 @@ impl Run {
                 .members
                 .values()
                 .any(|member| member.step_id().is_some());
-            // That the run has begun on another node counts only if this one knows of the same
+            // That the run has begun on another node counts only if this node knows of the same
             // members.
             let latest = self.info.promises.last();
             let has_begun = latest.is_some_and(|own| self.membership.started.contains(&own.key));

@@ -321,7 +321,7 @@ impl Sharing {
             .ok_or_else(|| Rejection::NoMember(id.clone()))
     }
 
-    /// Updates the runs that are concerned by a change, and drops those that have no members.
+    /// Advances the runs for which `is_concerned` holds, and drops every run that has no members.
     fn refresh(&mut self, now: Moment, is_concerned: impl Fn(&RunName) -> bool) {
         self.shared.now = now;
         self.runs.retain(|name, run| {

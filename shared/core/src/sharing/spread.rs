@@ -13,7 +13,7 @@ use crate::cluster::{Duration, MemberId, Moment, RunName};
 /// How many *landmarks* a member announces beside its latest sketch. A landmark is the sketch of a
 /// round that the other members are likely to pick too.
 const LANDMARKS: usize = 4;
-/// The most points of a run's history. When it is full, every other one goes.
+/// The most points of a run's history. When it is full, every second point is dropped.
 const POINTS: usize = 128;
 
 /// One member's sketches by round, as its node announces them.
@@ -72,7 +72,7 @@ pub struct Spread {
 }
 
 impl Spread {
-    /// Adds a point for each new round of which all have a sketch.
+    /// Adds a point for each new round of which all members have a sketch.
     pub fn observe(&mut self, members: &[&BTreeMap<u64, Sketch>]) {
         let [first, _, ..] = members else { return };
         let newest = members.iter().flat_map(|rounds| rounds.keys()).max();

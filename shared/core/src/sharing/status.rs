@@ -1,6 +1,6 @@
 //! The status of sharing, as trainers and the console see it.
 //!
-//! [`Status`] is the root: it has a [`RunStatus`] for each run, and that a [`MemberStatus`] for
+//! [`Status`] is the root. It has a [`RunStatus`] for each run, which has a [`MemberStatus`] for
 //! each member.
 
 use std::collections::BTreeMap;

@@ -42,7 +42,7 @@ pub fn convert_scaled(from: Dtype, values: &[u8], factor: f32, to: Dtype, out: &
 }
 
 /// Converts `bytes` to f32 in `block`. An f64 that is too small for an f32 becomes the smallest
-/// one, so that it is not taken for zero.
+/// subnormal f32, so that it is not taken for zero.
 #[inline(always)]
 pub fn load<'a>(dtype: Dtype, bytes: &[u8], block: &'a mut [f32; BLOCK]) -> &'a mut [f32] {
     let block = &mut block[..bytes.len() / dtype.size()];

@@ -27,7 +27,7 @@ impl Dtype {
         }
     }
 
-    /// The type in which values of this one are summed: f64 for f64, and otherwise f32.
+    /// The type in which values of this type are summed: f64 for f64, and otherwise f32.
     pub fn widened(self) -> Self {
         self.min(Self::F32)
     }

@@ -20,7 +20,7 @@ const BLOCK: usize = 512;
 #[derive(Debug)]
 pub struct Weights {
     scaled: Vec<f64>,
-    /// The sum of `scaled`, and what rounding took from it.
+    /// The sum of `scaled`, and its rounding error.
     total: (f64, f64),
 }
 
@@ -113,7 +113,7 @@ trait Narrow {
 #[inline(always)]
 fn mean_of<T: Narrow>(parts: &[&[u8]], weights: &Weights, out: &mut [u8]) -> bool {
     let total = weights.total.0;
-    // Dividing by a power of two is multiplying by one, which is several times quicker.
+    // Dividing by a power of two equals multiplying by its inverse, which is several times quicker.
     let inverse = (total.to_bits() << 12 == 0).then_some(1.0 / total);
     let mut finite = true;
     let mut sums = [0.0; BLOCK];
@@ -217,8 +217,8 @@ fn round_to_odd(value: f64) -> f32 {
     f32::from_bits(truncated | u32::from(back != value))
 }
 
-/// As `mean_is_finite`, for f64. There is no wider type, so each sum is a pair: its value, and what
-/// rounding took from it.
+/// As `mean_is_finite`, for f64. There is no wider type, so this uses compensated summation: each
+/// sum is kept with its rounding error.
 #[inline(always)]
 fn mean_of_doubles(parts: &[&[u8]], weights: &Weights, out: &mut [u8]) -> bool {
     let (total, total_lost) = weights.total;

@@ -20,7 +20,8 @@ pub fn fill(seed: u32, out: &mut [u8]) {
     }
 }
 
-/// The index of the first element that is not the plain mean of those members' data.
+/// The index of the first element of `mean` that is not the unweighted mean of the data generated
+/// from `seeds`.
 pub fn first_error(seeds: &[u32], mean: &[u8]) -> Option<usize> {
     mean.as_chunks()
         .0

@@ -56,7 +56,7 @@ pub struct Environment {
     pub network: Network,
     /// The events to come, by their time and then by their number from `queued`.
     pub queue: BTreeMap<(Duration, u64), Event>,
-    /// How many events have ever been queued. It keeps those of the same time in order.
+    /// How many events have ever been queued. It keeps events of the same time in order.
     pub queued: u64,
     pub invariants: Invariants,
     /// When the last fault is over.

@@ -92,7 +92,7 @@ impl Environment {
         self.ship(index, std::mem::take(&mut transfer.outbox));
     }
 
-    /// Carries out one action of the node's trainer of index `which`, and queues its next ones.
+    /// Carries out one action of the node's trainer of index `which`, and queues its next actions.
     fn act(
         &mut self,
         index: usize,

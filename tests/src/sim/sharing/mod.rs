@@ -119,6 +119,6 @@ struct World {
     written_off: bool,
     /// The events to come, each with the index of its node.
     queue: BTreeMap<(Moment, u64), (usize, Event)>,
-    /// How many events have ever been queued. It keeps those of the same time in order.
+    /// How many events have ever been queued. It keeps events of the same time in order.
     sequence: u64,
 }

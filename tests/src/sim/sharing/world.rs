@@ -195,7 +195,7 @@ impl World {
         }
     }
 
-    /// Gossips a node's announcements. Of two that cross, the one that was made later stays.
+    /// Gossips a node's announcements. If two arrive out of order, the receiver keeps the newer.
     pub fn gossip_infos(&mut self, node: usize) {
         let id = self.agents[node].id.clone();
         let infos = self.agents[node].machine.infos();

@@ -1,6 +1,5 @@
-//! The simulated driver: it feeds one node's state machines, and carries out their outputs.
-//!
-//! [`World::feed`] does the first, and [`World::drain`] the second.
+//! The simulated driver: [`World::feed`] gives inputs to one node's state machines, and
+//! [`World::drain`] carries out their outputs.
 
 use zwerm_core::averaging::commit::CommitState;
 use zwerm_core::averaging::{Exchange, Message, Output, StoredCheckpoint};
@@ -107,7 +106,7 @@ impl World {
         }
     }
 
-    /// Gives a checkpoint to the node's agent to keep, unless it has a later one.
+    /// Gives a checkpoint to the node's agent to keep, unless it has a later checkpoint.
     pub fn keep(&mut self, index: usize, state: &State) {
         let host = &mut self.hosts[index];
         let Some(agent) = &mut host.agent else { return };

@@ -44,7 +44,8 @@ pub fn run_rivals(seed: u64) -> Result<Coverage, Violation> {
 enum Event {
     /// The next faults are due. The number is how many faults were left when this was queued.
     Faults(usize),
-    /// An input for an agent. If an incarnation is given, a later one does not get it.
+    /// An input for an agent. If an incarnation is given, the input is dropped when the agent has
+    /// restarted since.
     Input(usize, Option<NodeId>, Input),
     /// Wakes the trainer that has this nonce.
     Trainer(usize, u64),

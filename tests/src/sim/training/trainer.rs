@@ -56,7 +56,7 @@ pub fn run_name() -> RunName {
     "sim".parse().expect("a valid name")
 }
 
-/// A checkpoint of another run, with more rounds than this one.
+/// A checkpoint of another run, which has had more rounds than the simulated run.
 fn stray() -> State {
     let position = Position {
         round: 200,
