@@ -1,4 +1,8 @@
-"""Validates the arguments that users pass, before anything is copied or sent."""
+"""Validates the arguments that users pass, before anything is copied or sent.
+
+Each converter returns the value to use, or raises ``InvalidArgument``. Its ``name`` is
+the argument's name, for the error message.
+"""
 
 import math
 import operator

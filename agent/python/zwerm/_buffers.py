@@ -33,7 +33,7 @@ class StatusRecord(NamedTuple):
     """The agent's record of a step, kept in shared memory to survive its crash."""
 
     mean_is_complete: bool
-    """Set before the others are told. While it is unset, nobody has committed."""
+    """Set before the other members are told. While it is unset, none has committed."""
 
     weight: float | None
     """The step's weight, if the agent has recorded it."""
@@ -114,6 +114,7 @@ class AveragingBuffers(UserTensors):
             Arena(sum(aligned(tensor.size) for tensor in tensors)),
         ]
         self.placements = [self._place_tensor(tensor) for tensor in tensors]
+        """Each tensor's description and place in the arenas, for the attach request."""
         self.pin_for(self._values())
 
     def _arenas_to_pin(self) -> Iterable[tuple[Arena, int]]:

@@ -33,7 +33,7 @@ _sockets: set[socket.socket] = set()
 
 
 class AgentGone(AgentUnavailable):
-    """The agent has exited, as opposed to being silent. A new one may be started."""
+    """The agent has exited, as opposed to being silent. A new agent may replace it."""
 
 
 def _close(connected: socket.socket) -> None:
@@ -51,7 +51,7 @@ def _detach_and_close(connected: socket.socket) -> None:
 
 
 def _close_inherited() -> None:
-    """Closes the sockets in a forked child, which would keep a dead parent attached."""
+    """Closes a forked child's sockets, which would keep a dead parent attached."""
     for inherited in list(_sockets):
         _close(inherited)
 
@@ -69,7 +69,10 @@ def find_socket(agent: "str | os.PathLike[str] | None") -> str:
 
 
 class Connection:
-    """A connection to the agent, which carries one request at a time."""
+    """A connection to the agent, which carries one request at a time.
+
+    A ``limit`` is the number of seconds to wait for the agent.
+    """
 
     def __init__(self, path: str, limit: float = ANSWER_LIMIT_SECONDS) -> None:
         self._path = path
@@ -219,7 +222,11 @@ class Connection:
 
 
 class Agent:
-    """A pool of connections, so that one thread can cancel while another waits."""
+    """A pool of connections to the agent at ``path``.
+
+    Each request borrows a connection, so one thread can cancel a step while another
+    waits for it.
+    """
 
     def __init__(self, path: str) -> None:
         self.path = path

@@ -1,7 +1,8 @@
-"""Detects whether the script is failing, so that its members count as lost.
+"""Detects whether the script is failing, so that its members are reported as lost.
 
-A member that closes asks ``is_block_failing`` about its ``with`` block, and
-``is_script_failing`` about the process. If either is true, it does not detach cleanly.
+A member of a failing script closes its socket without detaching, so the run does not
+mistake a crash for a clean exit. ``is_block_failing`` checks the member's ``with``
+block, and ``is_script_failing`` checks the process.
 """
 
 import functools

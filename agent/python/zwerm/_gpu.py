@@ -1,6 +1,8 @@
 """Asynchronous copies between GPUs and pinned host memory.
 
-A caller with a GPU tensor has imported torch, so this module only looks it up.
+Call ``start_copy`` for each tensor, and then ``wait`` once. torch is optional for the
+package, so it is looked up in ``sys.modules``: a caller with a GPU tensor has imported
+it.
 """
 
 import sys
@@ -59,7 +61,7 @@ def pin(owner: object, arena: Arena, size: int, device: Any) -> None:
     cuda = sys.modules["torch"].cuda
 
     def register() -> int:
-        # Otherwise this would make a context on GPU 0.
+        # Otherwise the call would create a CUDA context on GPU 0.
         cuda.set_device(device)
         return int(cuda.cudart().cudaHostRegister(arena.address, size, _PORTABLE))
 
@@ -67,8 +69,8 @@ def pin(owner: object, arena: Arena, size: int, device: Any) -> None:
         with cuda.device(device):
             cuda.cudart().cudaHostUnregister(arena.address)
 
-    # An error stays pending in the thread that made the call, and would be raised by
-    # that thread's next kernel.
+    # Register on a separate thread. A CUDA error stays pending in the thread that made
+    # the call, and would be raised by that thread's next kernel.
     with ThreadPoolExecutor(1) as helper_thread:
         code = helper_thread.submit(register).result()
     if code:

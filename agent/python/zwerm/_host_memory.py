@@ -1,4 +1,7 @@
-"""Measures how much host memory this process can use before the kernel kills it."""
+"""Measures how much host memory this process can use before the kernel kills it.
+
+Call ``require`` before a large allocation, to get an error in place of an OOM kill.
+"""
 
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -31,6 +34,7 @@ _CONTROLLERS = {
         ("total_active_file", "total_inactive_file"),
     ),
 }
+"""By the controller's name in ``/proc/self/cgroup``, which is empty in version 2."""
 
 
 def available(root: Path = Path("/")) -> int:

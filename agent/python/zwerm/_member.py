@@ -52,7 +52,10 @@ class Member:
         return self._member_connection.has_hung_up()
 
     def is_with_agent_of(self, given_id: str) -> bool:
-        """Returns whether the agent process it last attached to issued that id."""
+        """Returns whether the member's latest agent issued this step or member id.
+
+        The part of an id before its last colon identifies the agent process.
+        """
         return self.id.rpartition(":")[0] == given_id.rpartition(":")[0]
 
     def await_agent_exit(self, given_id: str, until: float) -> None:
@@ -108,8 +111,8 @@ class Member:
         self._parent = committed["attempt"]
         self.behind = False
         if not self.is_with_agent_of(step):
-            # The new agent was told an older round. Detach, so that the next call
-            # attaches with this one.
+            # The member has reattached since the step, and gave the new agent an older
+            # round. Disconnect, so that the next call attaches with the current round.
             self._member_connection.shut_down()
 
     def state(self) -> Message:
@@ -127,7 +130,7 @@ class Member:
                 return state
 
     def number_next_step(self) -> None:
-        """Starts a new step number, so that ``abandon`` no longer cancels the last."""
+        """Advances the step number, so that ``abandon`` refers to the next step."""
         self._step_number += 1
 
     def start(self, options: Message, limit: float) -> Message:
@@ -163,7 +166,7 @@ class Member:
         self.agent.close()
 
     def _attach(self, resume: Message) -> None:
-        """Registers with the agent. ``resume`` has the progress, after its restart."""
+        """Registers with the agent. After a restart, ``resume`` has the progress."""
         connection = Connection(self.agent.path)
         fds = [arena.fd for arena in self.buffers.arenas]
         reply = connection.ask({**self._request, "resume": resume}, fds=fds)

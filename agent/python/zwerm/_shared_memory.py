@@ -61,6 +61,7 @@ class Arena(mmap.mmap):
     fd: int
     address: int
     used: int
+    """The bytes that have been allocated, from the start of the file."""
 
     def __new__(cls, size: int) -> "Self":
         size = max(size, 1)
@@ -106,6 +107,7 @@ class _Pool:
         """Starts a new arena, so that a fork does not allocate its parent's bytes."""
         self.lock = threading.Lock()
         self.current = 0
+        """The address of the arena that small arrays are allocated from, or 0."""
 
     def allocate(self, size: int) -> tuple[Arena, int]:
         with self.lock:

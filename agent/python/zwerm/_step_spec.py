@@ -13,7 +13,7 @@ from zwerm._member import RESTART_LIMIT_SECONDS, Member
 from zwerm.errors import AgentUnavailable, Timeout
 
 _DEADLINE_GRACE_SECONDS = 1.0
-"""The agent ends a step at its deadline. A frozen one is given this much longer."""
+"""The agent ends a step at its deadline. Its reply is awaited this much longer."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,11 @@ class StepSpec:
     def start(
         self, member: Member, options: Message, scheduled_time: float | None
     ) -> Message:
-        """Starts a step and returns its status. Retries if the agent restarts."""
+        """Starts a step and returns its status.
+
+        If the agent restarts, the request is repeated, unless the step got so far that
+        the other members may have committed it.
+        """
         options = {**options, "gather": list(self.gather)}
         until = self.restart_deadline()
         while True:

@@ -14,6 +14,7 @@ from zwerm.errors import InvalidArgument
 
 _WIRE_TYPES = {"float64": "f64", "float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 _LOCAL_TYPES = ("int", "uint", "bool")
+"""Prefixes of the dtypes that are not averaged."""
 
 
 @dataclass
@@ -25,6 +26,7 @@ class TensorInfo:
     dtype: Any
     shape: tuple[int, ...]
     wire_type: str
+    """The agent's name for the dtype, such as ``f32``."""
     is_cupy: bool = False
     """If true, ``value`` is a torch view of the user's CuPy array."""
 

@@ -1,4 +1,8 @@
-"""``zwerm.Averager``: all-reduces tensors with the other members of a run."""
+"""``zwerm.Averager``: all-reduces tensors with the other members of a run.
+
+Start at ``Averager.step``. It copies the tensors to shared memory and starts a step on
+the agent. A ``StepControl`` then waits for the mean, and writes it into the tensors.
+"""
 
 import os
 import threading
@@ -155,7 +159,7 @@ class Averager:
                 self._interrupt(member, spec)
             raise
         except BaseException:
-            # Whatever the caller was told, the agent must not go on with the step.
+            # The caller gets an error, so the agent must not continue the step.
             if was_requested and not (self._last and self._last._has_ended()):
                 self._last = None
                 member.abandon()

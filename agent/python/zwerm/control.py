@@ -85,10 +85,13 @@ class StepControl:
     ) -> None:
         self._agent = agent
         self._status = status
+        """The step's latest status from the agent."""
         self._spec = spec
         self._scheduled_time = scheduled_time
         self._member = member
+        """The tensors' owner. ``None`` in a copy, and once the outcome is handled."""
         self._local_error: Error | None = None
+        """An error that ended the step in this process, without the agent's outcome."""
         self._lock = threading.RLock()
         self._shown_warnings: set[str] = set()
         self._update_status(status)

@@ -1,7 +1,7 @@
 """``zwerm.Optimizer``: wraps a torch optimizer so that it trains across machines.
 
-Start at ``Optimizer.step``. It checks the gradients, and hands them to a loop of
-``zwerm._training``, which has the rounds.
+Start at ``Optimizer.step``. It checks the gradients, and hands them to the mode's loop
+in ``zwerm._training``, which runs the rounds.
 """
 
 import os
@@ -44,7 +44,8 @@ if TYPE_CHECKING:
 Callback = TypeVar("Callback", bound=Callable[..., object])
 
 _HOST_COPIES = {"gradients": 2, "gossip": 2, "local": 3, "diloco": 4}
-"""Host copies of the parameters: sent, received, last shared, and outer momentum."""
+"""How many host copies of the parameters each mode keeps. In order, they are for
+sending, receiving, the last shared values, and the outer momentum."""
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -82,8 +83,8 @@ class Optimizer(torch.optim.Optimizer):
     the parameters. In ``gossip``, its first round does that.
     """
 
-    # A gradient scaler then calls step() after an overflow too, so that the others need
-    # not wait for this member.
+    # This makes a gradient scaler call step() after an overflow too, so that the other
+    # members need not wait for this one.
     _step_supports_amp_scaling = True
 
     def __init__(
@@ -114,6 +115,7 @@ class Optimizer(torch.optim.Optimizer):
         bandwidth: str | None = None,
         rank: int | None = None,
     ) -> None:
+        # Validate all arguments first. `attach` relies on this to check its own.
         inner = options.optimizer(optimizer)
         options.check_model(model)
         extra_state = options.extra_state(extra_state)
@@ -146,6 +148,7 @@ class Optimizer(torch.optim.Optimizer):
         self._batch_size = batch_size_per_step
         self._needs_samples = target_batch_size is not None
         self._is_model_checked = False
+        # Name the model's tensors, and find its schedulers.
         parameters = trainable(inner)
         ranks = Ranks(process_group, parameters)
         roots = find_model(parameters) if model is None else {"": model}
@@ -156,6 +159,7 @@ class Optimizer(torch.optim.Optimizer):
         self._components = Components(
             inner, named_model, ranks, schedule, extra_state, max_grad_norm
         )
+        # Making the mode's loop attaches to the agent, and so joins the run.
         self._loop: AllReduceLoop | GossipLoop
         if mode == "gossip":
             sharing_request = _arguments.sharing_request(run, rank, codec, min_members)
@@ -268,7 +272,7 @@ class Optimizer(torch.optim.Optimizer):
         total, overflows, losses, reporters = components.ranks.sum_over_ranks(
             [samples, overflowed, loss or 0.0, loss is not None]
         )
-        # A gradient scaler finds its scale by overflowing now and then.
+        # Under a gradient scaler overflows are normal, and are not reported.
         if overflows and "found_inf" not in vars(self):
             loop.record_not_finite()
         loss = losses / reporters if reporters else None

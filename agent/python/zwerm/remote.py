@@ -1,4 +1,8 @@
-"""``zwerm.RemoteBlocks``: a served model's transformer blocks, as a torch module."""
+"""``zwerm.RemoteBlocks``: a served model's transformer blocks, as a torch module.
+
+Each forward or backward pass is one request to the local agent, which routes it through
+the model's servers. Tensors travel to and from the agent in memory files.
+"""
 
 import mmap
 import os
@@ -135,7 +139,11 @@ class RemoteBlocks(torch.nn.Module):
 
 
 class _RemoteFunction(torch.autograd.Function):
-    """Saves each server's inputs, so that servers keep no state for the backward."""
+    """The autograd function of ``RemoteBlocks``.
+
+    The forward pass saves each server's inputs here, and the backward pass sends them
+    again. So servers keep no state between the two.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, blocks: RemoteBlocks, keep_inputs: bool) -> Tensor:

@@ -1,4 +1,8 @@
-"""``zwerm.Sharing``: mixes tensors with a member's neighbours in a graph (D-PSGD)."""
+"""``zwerm.Sharing``: mixes tensors with a member's neighbours in a graph (D-PSGD).
+
+Start at ``Sharing.step``. It copies the tensors to shared memory, the agent exchanges
+them with the neighbours, and the step adds the resulting update to the tensors.
+"""
 
 import operator
 import os
@@ -37,7 +41,7 @@ class Mixed:
     """Why each other neighbour was left out, such as ``declined`` or ``lost``."""
 
     compensated: list[str]
-    """Neighbours with whom an earlier edge was repaired, which only they had used."""
+    """Neighbours with whom an earlier edge, which only they had used, was repaired."""
 
     @classmethod
     def _from_instruction(cls, take: Instruction) -> "Mixed":

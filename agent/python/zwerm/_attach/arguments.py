@@ -1,7 +1,7 @@
 """Validates the arguments of ``attach``, and the optimizer that the trainer made.
 
-Start at ``check``. It reuses the checks of ``Optimizer()``, by calling that with a fake
-optimizer which stops it once they have passed.
+Start at ``check``. To reuse the checks of ``Optimizer()``, it calls that constructor
+with a fake optimizer, which raises as soon as the other arguments have passed.
 """
 
 import inspect
@@ -21,6 +21,7 @@ _FROM_THE_TRAINER = {
     "max_grad_norm": "max_grad_norm or gradient_clip_val",
     "batch_size_per_step": "batches",
 }
+"""Arguments of ``Optimizer`` that ``attach`` refuses, with the setting that it uses."""
 
 
 class _Checked(Exception):

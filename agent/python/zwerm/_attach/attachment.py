@@ -15,7 +15,8 @@ Callback = TypeVar("Callback", bound=Callable[..., object])
 class Attachment:
     """A proxy for the ``Optimizer``, which is made only when training begins.
 
-    Until then the counts are 0, and only they and ``on_round`` can be used.
+    Until then the counts are 0 and ``members`` is empty. The optimizer's attributes
+    that this class does not define raise ``AttributeError``.
     """
 
     def __init__(self, member: TrainerMember) -> None:

@@ -84,14 +84,17 @@ def _unwrap_optimizer(optimizer: Any) -> Any:
 
 
 class _SchedulerProxy:
-    """The scheduler as the trainer sees it. Only the run steps the real one."""
+    """The scheduler as the trainer sees it, whose ``step()`` does not advance it.
+
+    ``zwerm.Optimizer`` steps the real scheduler, by the run's step count.
+    """
 
     def __init__(self, scheduler: Any) -> None:
         self.scheduler = scheduler
         self._remembered_rates: list[float] | None = None
 
     def remember_rates(self) -> None:
-        """Keeps this step's rates for the trainer's log, before the run moves on."""
+        """Keeps this step's rates for the log, before the scheduler changes them."""
         self._remembered_rates = list(self.scheduler.get_last_lr())
 
     def get_last_lr(self) -> list[float]:
@@ -116,7 +119,9 @@ class _StepCounts(NamedTuple):
 class _RunFlowCallback(DefaultFlowCallback):
     """Makes the trainer log, evaluate, save and stop by the run's steps.
 
-    It replaces the default flow callback, and calls that once for each of those steps.
+    It replaces transformers' ``DefaultFlowCallback``, which decides those things. A
+    round can advance the run by several steps, so the default flow is called once for
+    each.
     """
 
     def __init__(self, trainer: Any, member: TrainerMember) -> None:
@@ -129,8 +134,9 @@ class _RunFlowCallback(DefaultFlowCallback):
         self._handled_steps = 0
         """The last of the run's steps that the default flow was called for."""
         self._samples = 0
+        """The samples of the micro-batches since the last step."""
         self._loss: Any = None
-        """Like ``_samples``, summed over the micro-batches since the last step."""
+        """The sum of those micro-batches' losses."""
         self._own_steps = 0
         self._max_grad_norm: float | None = None
         """Set if the members' mean gradient is clipped, as under DDP."""
@@ -138,7 +144,7 @@ class _RunFlowCallback(DefaultFlowCallback):
         """For each logged loss, the step counts at its last log."""
 
     def replace_default_flow(self) -> None:
-        """Takes the default flow out of the trainer's callbacks, and goes first."""
+        """Removes the trainer's default flow, and inserts this callback first."""
         trainer = self._trainer
         self._default_flow = (
             trainer.pop_callback(DefaultFlowCallback) or DefaultFlowCallback()
@@ -180,7 +186,7 @@ class _RunFlowCallback(DefaultFlowCallback):
         try:
             return original(*args, **kwargs)
         except BaseException as error:
-            # Before it has joined, a mistake such as a wrong path can be put right.
+            # Before joining, stay open: the user may fix a wrong path and try again.
             if self._member.has_joined:
                 self._member.leave(error)
             raise
@@ -232,7 +238,8 @@ class _RunFlowCallback(DefaultFlowCallback):
         """Runs one micro-batch, and counts its samples and loss for the next step."""
         self._samples += _samples_of(inputs, self._trainer.args)
         loss = original(model, inputs, *args, **kwargs)
-        # The trainer has divided the loss by the number of micro-batches.
+        # The trainer has divided the loss by the number of micro-batches, so the sum
+        # is their mean.
         self._loss = loss if self._loss is None else self._loss + loss
         if self._max_grad_norm:
             # Turn the trainer's own clipping off until the step.
@@ -268,7 +275,7 @@ class _RunFlowCallback(DefaultFlowCallback):
             ("loss", "train_loss"), _StepCounts(run=state.global_step, own=0)
         )
         scheduler = trainer.lr_scheduler
-        # One that goes by a metric is stepped by the trainer, after an evaluation.
+        # A scheduler that needs a metric stays with the trainer, which evaluates it.
         schedulers = [] if takes_argument(scheduler.step) else [scheduler]
         if member.averages_gradients and args.max_grad_norm:
             self._max_grad_norm = args.max_grad_norm
@@ -291,7 +298,7 @@ class _RunFlowCallback(DefaultFlowCallback):
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if not self._own_steps:
-            # Resuming has loaded the generators of whichever member saved.
+            # A checkpoint restores the RNG state of the member that saved it.
             self._member.reseed()
 
     def on_pre_optimizer_step(

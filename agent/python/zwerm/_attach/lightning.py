@@ -65,13 +65,16 @@ class _Hooks:
         self._loader: Any = None
         """The last combined loader that was sharded."""
         self._clip_value: float | None = None
+        """The trainer's ``gradient_clip_val``, while ``zwerm.Optimizer`` clips."""
         self._batch_size = 0
         self._samples = 0
+        """The samples of the micro-batches since the last step."""
         self._losses: list[torch.Tensor] = []
-        """Like ``_samples``, of the micro-batches since the last step."""
+        """The losses of those micro-batches."""
         self._global_step = 0
         """The trainer's ``global_step`` when the batch began."""
         self._has_stepped = False
+        """Whether an optimizer's ``step()`` was called in the current batch."""
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
         """Wraps the optimizers, after they are made and before they are restored."""
@@ -107,7 +110,8 @@ class _Hooks:
         self._progress.set_epoch(self.member.run_steps)
         fetcher = trainer.fit_loop._data_fetcher
         if fetcher.done and not trainer.current_epoch:
-            # The run's first epoch goes on, and Lightning rewinds only for later ones.
+            # The data is used up, but the run is still in epoch 0. Lightning restarts
+            # the iterator only for later epochs.
             iter(fetcher)
 
     def on_train_batch_start(
@@ -137,7 +141,7 @@ class _Hooks:
         elif self._multi_optimizer:
             self._multi_optimizer.end_batch(self._samples)
         if self._losses and not member.is_closed:
-            # Lightning has divided each by the number of micro-batches.
+            # Lightning has divided each loss by the number of micro-batches.
             mean = torch.stack(self._losses).mean() * trainer.accumulate_grad_batches
             member.optimizer.report(mean)
         self._samples = 0
@@ -184,7 +188,10 @@ class _Hooks:
         return result
 
     def _take_samples(self) -> int:
-        """Returns the samples since the last step, or the batch's for a second step."""
+        """Returns the samples since the last step, and resets that count.
+
+        A second step within one batch counts the batch again.
+        """
         samples, self._samples = self._samples, 0
         return samples or self._batch_size
 
@@ -209,6 +216,7 @@ class _Hooks:
         iter(loop._data_fetcher)
 
     def _stop_if_finished(self, trainer: Any) -> None:
+        """At the run's last step, leaves the run and makes the trainer stop."""
         member = self.member
         if member.is_closed or member.run_steps >= self._progress.last_step():
             member.close()

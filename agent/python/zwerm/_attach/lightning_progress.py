@@ -1,4 +1,7 @@
-"""Keeps a Lightning trainer's steps, epochs and schedulers at the run's step count."""
+"""Keeps a Lightning trainer's steps, epochs and schedulers at the run's step count.
+
+Start at ``Progress``, which the callback in ``lightning`` uses.
+"""
 
 import math
 import sys
@@ -71,7 +74,7 @@ class Progress:
         self.resumed_steps = int(trainer.global_step / self._global_steps_per_step)
 
     def take_schedulers(self) -> list[PeriodicScheduler]:
-        """Takes over the schedulers that go by steps or epochs from the trainer."""
+        """Returns the step and epoch schedulers, which the trainer stops stepping."""
         module = self._trainer.lightning_module
         taken = []
         for config in self._trainer.lr_scheduler_configs if self._is_automatic else ():

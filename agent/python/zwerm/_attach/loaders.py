@@ -34,9 +34,10 @@ class LoaderUsage:
     """A batch holds this many times the samples that one step trains on."""
 
     def record_units(self, batch_size: int, is_of_all_ranks: bool) -> ItemUnits:
-        """Returns the units of a source that yields single records.
+        """Returns the ``ItemUnits`` of a source that yields single records.
 
-        ``is_of_all_ranks`` means that it yields every rank's records, not just one's.
+        With ``is_of_all_ranks`` the source yields the records of all ranks, and
+        otherwise those of one rank.
         """
         ranks_served, copies = (self.ranks, 1) if is_of_all_ranks else (1, self.ranks)
         together = self.batches_together * batch_size * ranks_served

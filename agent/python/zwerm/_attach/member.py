@@ -26,7 +26,8 @@ inspected, and after ``_STALLED_STEPS`` the training fails."""
 class UncountedProgress:
     """Steps and samples to add to the optimizer's counts, to get the trainer's.
 
-    They come from a checkpoint older than the run, or were missed by a gossip joiner.
+    They were taken before the run began, by a checkpoint that the trainer resumes from,
+    or in the rounds that a gossip joiner missed.
     """
 
     steps: int = 0
@@ -54,7 +55,9 @@ class TrainerMember:
         self.is_closed = False
         self._optimizer: Optimizer | None = None
         self._callbacks: list[Callable[..., object]] = []
+        """The ``on_round`` functions that were registered before ``join``."""
         self._checkpoint: dict[str, Any] | None = None
+        """An optimizer state that was loaded before ``join``."""
         self._uncounted = UncountedProgress()
         self._schedulers: list[Any] = []
         self._seed = 0
@@ -62,7 +65,9 @@ class TrainerMember:
         self._last_round = 0
         self._steps_at_last_round = 0
         self._last_step = 0.0
+        """The run's step at which the training ends."""
         self._stalled_steps = 0
+        """Consecutive calls of ``step`` that did not advance the run's step count."""
 
     @property
     def has_joined(self) -> bool:
@@ -111,10 +116,10 @@ class TrainerMember:
         resumed: UncountedProgress,
         last_step: float,
     ) -> None:
-        """Makes the optimizer, and so joins the run.
+        """Makes the ``zwerm.Optimizer``, and so joins the run.
 
-        The trainer has loaded its checkpoint, if any, and ``resumed`` is that one's
-        count. From now on ``schedulers`` are stepped with the run's steps, up to
+        ``resumed`` has the counts of the checkpoint that the trainer has loaded, if
+        any. From now on ``schedulers`` are stepped with the run's steps, up to
         ``last_step``.
         """
         checkpoint, self._checkpoint = self._checkpoint, None

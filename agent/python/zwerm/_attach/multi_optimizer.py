@@ -1,4 +1,8 @@
-"""Makes one step of the run from a batch in which a script steps several optimizers."""
+"""Makes one step of the run from a batch in which a script steps several optimizers.
+
+The Lightning callback calls ``SeveralOptimizers.step`` in place of each optimizer's
+``step()``, and ``end_batch`` after the batch.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -22,8 +22,8 @@ class OptimizerProxy(torch.optim.Optimizer):
     the run's state, which includes them all.
     """
 
-    # A gradient scaler then unscales and skips overflows itself. Lightning refuses to
-    # clip for an optimizer that claims to do so.
+    # False makes a gradient scaler unscale, and skip overflows, itself. If this were
+    # true, Lightning would refuse to clip the gradients.
     _step_supports_amp_scaling = False
 
     def __init__(

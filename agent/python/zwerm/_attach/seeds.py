@@ -19,7 +19,7 @@ def of_member(optimizer: Optimizer, world_size: int) -> int:
     """Returns the member's seed: the same on its ranks, and new after a restart."""
     if optimizer.mode != "gossip":
         return mix(optimizer.name, optimizer.round)
-    # Here a joiner does not know the run's round until it has had one.
+    # A gossip joiner does not know the run's round number yet, so it draws a seed.
     box = [secrets.randbits(32)]
     if world_size > 1:
         torch.distributed.broadcast_object_list(box)

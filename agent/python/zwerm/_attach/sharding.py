@@ -23,10 +23,12 @@ _SEED, _SAMPLE_OFFSET, _SLOT, _MEMBERS = range(4)
 
 
 class ShardAssignment:
-    """Which items are this member's, in memory shared with DataLoader workers.
+    """Says which items are this member's, in memory shared with DataLoader workers.
 
-    That is its slot, the number of members, and the *offset*: how many samples of the
-    sequence the run has read.
+    ``fields`` holds the member's seed, the *offset* (how many samples of the sequence
+    the run has read), the member's slot, and the number of members, which is 0 while it
+    has no slot. ``common_seed`` is the script's seed, which shuffles each pass alike on
+    all members.
     """
 
     def __init__(self, common_seed: int) -> None:
@@ -95,8 +97,9 @@ class _Shard:
     def _walk(self, skip: float) -> Iterator[tuple[int, list[Any]]]:
         """Yields groups of items endlessly, starting ``skip`` samples in.
 
-        Each group comes with a number that decides its owner, who changes with the
-        pass.
+        Each group comes with a number, which modulo the members is its owner's slot.
+        The number shifts by one in each pass, so that a member does not always get the
+        same groups.
         """
         number = 0
         while True:
@@ -146,15 +149,15 @@ class _Shard:
 class ShardedSampler(_Shard):
     """A shard of a sampler or a batch sampler.
 
-    Skipping indices is cheap, so once the member has a slot, it goes back to those that
-    its sparse sample skipped.
+    Skipping indices is cheap. So when the member first gets a slot, it rewinds to the
+    run's offset, and reads the items that its sparse sample passed over.
     """
 
     _sample_one_in = 64
     _cursor: Iterator[list[Any]] | None = None
 
     def set_epoch(self, epoch: int) -> None:
-        """No-op: the source gets the number of its pass, and an epoch has several."""
+        """No-op: ``_start_pass`` sets the source's epoch to the number of the pass."""
 
     def __iter__(self) -> Iterator[Any]:
         if self._cursor is None:
@@ -190,7 +193,8 @@ class ShardedStream(_Shard, IterableDataset[Any]):
         self._groups_in_pass = None
         parts = worker.num_workers if worker else 1
         for taken, group in enumerate(self._own_groups(parts, salt, rewinds=False)):
-            # The length is known after the first pass, before the shard can reach it.
+            # An epoch has as many groups as one pass. That count is known by the time
+            # the member has taken so many.
             if self._groups_in_pass is not None and taken >= self._groups_in_pass:
                 return
             yield from group

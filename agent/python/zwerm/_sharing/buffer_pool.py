@@ -17,7 +17,8 @@ from zwerm._shared_memory import Arena
 from zwerm._tensors import TensorInfo
 
 _SLOTS = 4
-"""Large tensors use only the first slot, until an edge has to be repaired."""
+"""The most rounds whose tensors are kept at once. Large tensors use only the first
+slot, until an edge has to be repaired."""
 _MIN_BYTES_TO_FREE = 8 << 20
 
 
@@ -101,7 +102,11 @@ def _sum_dtype(tensor: TensorInfo) -> Any:
 
 
 def _overlapping(tensors: list[TensorInfo]) -> set[int]:
-    """Returns the indices of tensors whose memory may overlap, as tied weights do."""
+    """Returns the indices of tensors whose memory may overlap, as tied weights do.
+
+    It sweeps the tensors in order of address. ``reach`` is the highest end so far, and
+    ``furthest`` is the tensor that ends there.
+    """
     found: set[int] = set()
     furthest = -1
     reach = ("", 0)

@@ -1,11 +1,12 @@
 """A sharing member's session with its agent, which directs it through each step.
 
-A round commits when the trainer has added the sum to its tensors, which only the
-trainer knows. So the trainer keeps the agent's latest record of the edges.
-After a crash, the next agent uses it to repair any edge that only one end has used.
-
 Within ``SharingSession.step``, the caller follows each ``next_instruction``, and
 reports it done with ``confirm_loaded`` or ``confirm_applied``.
+
+A round commits when the trainer has added the sum to its tensors, so only the trainer
+knows whether it has. The session therefore keeps the agent's latest record of the
+edges. After a crash, the next agent uses that record to repair any edge that only one
+end has applied.
 """
 
 import os
@@ -58,6 +59,7 @@ class SharingSession:
             "tensors": buffer_pool.specs,
         }
         self._saved_state: Message | None = None
+        """The agent's latest record of the edges, to give to its replacement."""
         self._step_number = 0
         self._last_applied = 0
         """The sequence number of the last instruction whose sum was applied."""

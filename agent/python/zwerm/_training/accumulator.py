@@ -35,12 +35,12 @@ class Accumulator:
         self._on_device: list[Tensor | None] = []
         """The mean for each parameter. Empty if the mean is in the staging buffers."""
         self._allocated: dict[torch.device, int] = {}
-        """Each GPU's allocated bytes at the start of the last round that used it."""
+        """Each GPU's allocated bytes just before the mean was last allocated on it."""
         self._peaks: dict[torch.device, int] = {}
-        """Each GPU's peak bytes at the end of that round."""
+        """Each GPU's peak bytes at the end of that mean's round."""
         self.samples = 0.0
         self.without_gradient = 0
-        """A bit for each parameter that has had no gradient."""
+        """A bit mask of the parameters that have had no gradient in this round."""
 
     def add(self, staging: list[Tensor], samples: float, ends_round: bool) -> None:
         """Adds the parameters' current gradients, weighted by ``samples``."""
@@ -121,7 +121,7 @@ class Accumulator:
         return bool(usable - peak - extra >= _FREE_FRACTION * total)
 
     def _allocate(self, parameter: Tensor) -> Tensor | None:
-        """Allocates a parameter's mean. Of a replicated one, only the leader does."""
+        """Allocates a parameter's mean. If it is not sharded, only the leader does."""
         if not (self._ranks.is_leader or is_sharded(parameter)):
             return None
         return torch.empty_like(parameter, dtype=accumulation_dtype(parameter))

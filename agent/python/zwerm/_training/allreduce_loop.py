@@ -50,6 +50,7 @@ class AllReduceLoop(Participant):
         # A weak reference, so that a dropped optimizer is freed and leaves at once.
         self._catching_up = CatchingUp(weakref.proxy(self), components.inner)
         self._stop: StopCondition | None = None
+        """Set while the member is closing: says when to stop waiting for a round."""
         self._was_not_finite = False
         """True if work was dropped as not finite, and the others are yet to be told."""
         self._is_fresh = True
@@ -103,9 +104,10 @@ class AllReduceLoop(Participant):
     def check_start(self) -> bool:
         """Handles weights that the script loaded after the optimizer was made.
 
-        Before the run's first round they become its start. Later they would undo the
-        run's work, and are set back. Returns whether the current gradients are still
-        usable.
+        It checks only at the first step after a state was loaded. If the run has had no
+        round, the script's weights become its starting point. Otherwise they would undo
+        the run's work, so the run's weights are restored. Returns whether the current
+        gradients are still usable.
         """
         is_fresh = self._is_fresh
         self._is_fresh = False
@@ -140,6 +142,11 @@ class AllReduceLoop(Participant):
         consume_gradients: GradientConsumer | None,
     ) -> None:
         """Uses one batch's gradients, and has a round or catches up if that is due.
+
+        1. The leader plans the step, and all ranks get the plan.
+        2. A checkpoint is written if one is due.
+        3. A member that is behind loads the run's state, and drops the batch.
+        4. Otherwise the mode consumes the gradients, and a round follows if due.
 
         ``consume_gradients`` is ``None`` if the gradients are unusable.
         """
@@ -194,9 +201,9 @@ class AllReduceLoop(Participant):
         )
 
     def _run_round(self, is_forced: bool) -> Ending | None:
-        """Runs a round. Returns why the member must catch up, if it must.
+        """Runs a round. Returns why the member must catch up, or else ``None``.
 
-        A round that has outliers is repeated at once, with those at weight 0.
+        If a round has outliers, it is repeated at once with those members at weight 0.
         """
         is_left_out = False
         while True:
@@ -216,7 +223,11 @@ class AllReduceLoop(Participant):
                 return None
 
     def _exchange(self, is_forced: bool, is_left_out: bool) -> RoundOutcome | Ending:
-        """Stages the contribution, all-reduces it, and applies the result."""
+        """Stages the contribution, all-reduces it, and applies the result.
+
+        A contribution that is not finite is discarded first. While the member waits for
+        the others, it still gives snapshots to joiners and writes checkpoints.
+        """
         self._pin_staging()
         fields = self.replica.stage()
         if not self.ranks.from_leader(lambda: math.isfinite(fields["norm"])):
@@ -324,7 +335,7 @@ class AllReduceLoop(Participant):
 
     def _catch_up(self, ending: Ending) -> bool:
         """Loads the run's state from a peer. Returns whether one was loaded."""
-        # If its own rounding made the member drift, a replay would do so again.
+        # If the member drifted by its own rounding, it would drift again in a replay.
         is_rounding = ending is Ending.DRIFTED and self.replica.mode.can_drift
         loaded = self._catching_up.load(is_start=False, replays=not is_rounding)
         if loaded is Loaded.STATE and is_rounding:

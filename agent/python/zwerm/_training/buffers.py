@@ -1,12 +1,12 @@
 """Synchronizes the model's persistent buffers, such as batch norm's statistics.
 
-What a round exchanges is fixed before any buffer has changed. So small buffers are
-exchanged, and large ones, such as masks, are assumed to be constant and are checked.
-
-All ranks call every method. The leader's buffers count as the member's.
+The tensors of a round are fixed when the member joins, before it is known which buffers
+change. So small buffers are always exchanged. Large buffers, such as masks, are assumed
+to be constant, and each round checks that they are.
 
 A round calls ``stage`` and then ``apply``: on ``MixedBuffers`` in gossip, and on
-``AveragedBuffers`` in the other modes.
+``AveragedBuffers`` in the other modes. All ranks call every method. The leader's
+buffers count as the member's.
 """
 
 from abc import ABC, abstractmethod

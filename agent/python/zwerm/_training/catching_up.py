@@ -1,9 +1,7 @@
 """Brings a member that is new, behind or drifted to the run's newest state.
 
-All ranks call every method.
-
-Start at ``CatchingUp.load``. A member has *drifted* if it is at the run's round with
-other parameters than the rest.
+Start at ``CatchingUp.load``. All ranks call it. A member has *drifted* if it is at the
+run's round, but its parameters differ from the other members'.
 """
 
 import time
@@ -28,8 +26,9 @@ from zwerm.errors import InvalidArgument, Timeout
 
 _MAX_DRIFTS = 3
 _WITHIN_ROUNDS = 20
-"""A member that drifts this often rounds differently from the others. Its gradients are
-still good, so from then on it keeps them, and reloads only its parameters."""
+"""A member that drifts ``_MAX_DRIFTS`` times within this many rounds is assumed to have
+other floating-point rounding than its peers. Its gradients are still good, so from then
+on it keeps them, and reloads only its parameters."""
 _RETRY_SECONDS = 0.05
 
 
@@ -48,6 +47,7 @@ class CatchingUp:
         self._member = member
         self._inner = inner
         self._drifts: deque[int] = deque(maxlen=_MAX_DRIFTS)
+        """The rounds of the latest drifts."""
         self.always_drifts = False
         self.refused_since: float | None = None
         """Since when the matchmaker has refused the member, with no donor in reach."""

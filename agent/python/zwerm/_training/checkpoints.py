@@ -53,7 +53,11 @@ class Checkpoints:
         self._last_round = self._session.lineage.round
 
     def is_due(self, run_status: RunStatus) -> bool:
-        """Returns whether to write a checkpoint now. It may start to allocate one."""
+        """Returns whether to write a checkpoint now.
+
+        When a timed interval ends, this first starts to preallocate the file, and
+        returns true only once that has finished.
+        """
         number = self._session.lineage.round
         every = self.every
         if run_status.checkpoint_wanted and number:

@@ -23,7 +23,7 @@ from zwerm.errors import Error, Timeout
 
 _POLL_SECONDS = 0.05
 _STRANDED_SECONDS = 15.0
-"""After this long, the last round goes ahead without members that never came."""
+"""After this long, the last round stops waiting for members that have not joined."""
 
 
 class _Next(Enum):
@@ -53,6 +53,7 @@ class Closing:
         self._is_blocked = is_blocked
         self._is_stranded = False
         self._has_followed = False
+        """Whether the member has tried a round at weight 0."""
         self._has_checkpointed = False
 
     def run(self) -> None:
@@ -92,7 +93,8 @@ class Closing:
             return _Next.SHARE
         if run_status.working and not self._waits:
             return _Next.LEAVE
-        # A group shows that the others have finished, and are not just out of reach.
+        # Only a group in which nobody had work proves that the other members have
+        # finished. Without one, they may just be unreachable.
         has_met = self._has_followed and session.was_empty and not run_status.working
         if (has_met or run_status.has_ended) and run_status.is_current:
             return _Next.END
@@ -129,7 +131,7 @@ class Closing:
             self._loop.warn(f"left before the run's final checkpoint was kept: {error}")
 
     def _poll_final_checkpoint(self, leader: Leader, until: float) -> bool | None:
-        """Returns whether to write the checkpoint now, or ``None`` once it is safe."""
+        """Returns whether to write the checkpoint now, or ``None`` to stop polling."""
         run_status = leader.await_status(ends_run=True)
         progress = run_status.final_checkpoint
         is_stored = progress["copies"] and not progress["copies_due"]

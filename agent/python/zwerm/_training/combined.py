@@ -47,7 +47,10 @@ class CombinedOptimizer(torch.optim.Optimizer):
             optimizer.zero_grad(set_to_none)
 
     def state_dict(self) -> dict[str, Any]:
-        """Merges the optimizers' states. Keys of no parameter get the class's name."""
+        """Merges the optimizers' states, and numbers their parameters consecutively.
+
+        A state key that is not a parameter becomes (the optimizer's class name, key).
+        """
         state: dict[Any, Any] = {}
         groups: list[dict[str, Any]] = []
         for optimizer in self.optimizers:

@@ -17,10 +17,12 @@ class Components:
     """The objects that every mode works with."""
 
     inner: torch.optim.Optimizer
+    """The torch optimizer that the user wrapped."""
     model: Model
     ranks: Ranks
     schedule: Schedule
     extra_state: Mapping[str, Any]
+    """The user's objects that are saved and given to joiners, such as an EMA."""
     max_grad_norm: float | None
 
     @property

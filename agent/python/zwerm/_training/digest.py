@@ -1,4 +1,7 @@
-"""A checksum of tensors that is computed on their device, and is the same on any."""
+"""A checksum of tensors, by which members check that their parameters are equal.
+
+It is computed on the tensors' device, and is the same on any device.
+"""
 
 import hashlib
 from collections.abc import Iterable

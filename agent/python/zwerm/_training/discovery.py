@@ -18,13 +18,13 @@ from zwerm.errors import InvalidArgument
 T = TypeVar("T")
 
 _FROZEN_AT_START = 10_000
-"""Python itself may freeze this many objects. More are the script's doing."""
+"""Python itself may ``gc.freeze()`` this many objects. More mean the script did."""
 
 
 def find_model(parameters: list[Tensor]) -> dict[str, Module]:
     """Returns the outermost modules that hold any of the parameters, by name prefix."""
     if _is_ambiguous(roots := _roots(parameters)):
-        # Modules that the script has let go of stay until they are collected.
+        # Modules that the script no longer refers to are listed until collected.
         del roots
         gc.collect()
         roots = _roots(parameters)
@@ -67,7 +67,7 @@ def _instances(base: type[T]) -> list[T]:
     while unseen:
         classes.add(cls := unseen.pop())
         unseen += type.__subclasses__(cls)
-    # Frozen objects are not listed.
+    # `gc.get_objects` omits the objects that `gc.freeze` has frozen.
     if is_frozen := gc.get_freeze_count() > _FROZEN_AT_START:
         gc.unfreeze()
     # A thread that is building a tuple fails if another holds a reference to it. So all
@@ -101,7 +101,7 @@ def _roots(parameters: list[Tensor]) -> list[Module]:
             unseen += parents.get(id(module), ())
             if id(module) not in parents:
                 outermost[id(unwrap(module))] = unwrap(module)
-    # A slice of a Sequential, for one, is a view of the model and no other model.
+    # Drop a root whose tensors are all in a larger root, as with a sliced Sequential.
     contents = [(root, _contents(root)) for root in outermost.values()]
     return [
         root

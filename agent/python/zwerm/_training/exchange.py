@@ -1,7 +1,7 @@
 """Drives one round's all-reduce to its end, through retries and agent restarts.
 
-Start at ``Exchange.poll``. A *step* here is the agent's: this member's part in one try
-at the round.
+Start at ``Exchange.poll``. In this file a *step* is not an optimizer step. It is the
+agent's term for this member's part in one try at the round.
 """
 
 import time
@@ -92,7 +92,8 @@ class Exchange:
         self._outage = Outage()
         self._has_warned = False
         self._is_wait_expected = False
-        """True if the wait has a known reason to end, so no default limit applies."""
+        """True if the member waits for a known reason. The step is then retried when it
+        times out by the agent's default limit."""
         self.run_status = RunStatus()
         """The run's status at the last poll. Empty unless the step is waiting."""
 
@@ -115,7 +116,10 @@ class Exchange:
             self._session.declare_unsure()
 
     def _advance(self) -> Round | Ending | None:
-        """Starts or triggers the step if needed, and waits briefly for its outcome."""
+        """Starts or triggers the step if needed, and waits briefly for its outcome.
+
+        After a failed step it returns ``None``, and the next call starts a new step.
+        """
         session = self._session
         if session.step is None:
             session.begin(self._weight, self._gather, self._time_left())
@@ -124,8 +128,9 @@ class Exchange:
         step = session.wait(_POLL_SECONDS)
         if not (outcome := step["outcome"]):
             self.run_status = run_status = session.run_status()
-            # A partition heals, a joiner has a time limit of its own, and a closing
-            # member waits for as long as the others train.
+            # Three waits may last long: for a quorum, until a partition heals; for a
+            # joiner, which has its own time limit; and by a closing member, for as long
+            # as the others train.
             self._is_wait_expected = bool(
                 step["wait"]["kind"] == "quorum"
                 or run_status.joiners

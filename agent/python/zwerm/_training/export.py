@@ -34,7 +34,8 @@ _SAFETENSORS_NAMES = {
 }
 _LARGE_BASE_BYTES = 1 << 30
 _BASE_TO_TRAINED = 8
-"""Frozen weights above both limits would multiply the cost of every checkpoint."""
+"""Frozen weights are left out of checkpoints if they exceed both ``_LARGE_BASE_BYTES``
+and this multiple of the trained weights."""
 _NARROW = {"float16": "f16", "bfloat16": "bf16"}
 
 
@@ -52,7 +53,7 @@ def has_frozen_base(model: Model) -> bool:
 
 
 def is_storable(tensor: Tensor) -> bool:
-    """Returns whether safetensors can hold it, unlike quantized or meta tensors."""
+    """Returns whether safetensors can hold the tensor: not quantized or meta."""
     is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta
     return is_plain and dtype_name(tensor) in _SAFETENSORS_NAMES
 

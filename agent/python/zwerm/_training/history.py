@@ -11,8 +11,8 @@ def check_belongs(run: str, position: Message, run_status: RunStatus) -> None:
     """Raises if a checkpoint that the script loads conflicts with the run.
 
     ``run_status`` is the agent's comparison of the checkpoint's ``position`` with the
-    run. A checkpoint that the run has left behind and since overtaken is set aside
-    instead.
+    run. A checkpoint on an abandoned branch is accepted if the run has reached at least
+    its round. The caller then sets it aside.
     """
     number = position["round"]
     leading = run_status.leading_round

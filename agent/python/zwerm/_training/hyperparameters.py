@@ -21,7 +21,7 @@ def read(group: dict[str, Any]) -> dict[str, Any]:
 
 
 def write(group: dict[str, Any], numbers: dict[str, Any]) -> None:
-    """Sets the group's hyperparameters. One that is a tensor is filled in place."""
+    """Sets the group's hyperparameters. A tensor-valued setting is filled in place."""
     for key, value in numbers.items():
         if isinstance(group.get(key), Tensor):
             group[key].fill_(value)

@@ -14,7 +14,7 @@ from zwerm._training.model import Model
 
 
 def labels(mode: str, inner: torch.optim.Optimizer, model: Model) -> list[str]:
-    """Describes each trained parameter by all that members must agree on."""
+    """Returns a label for each trained parameter: name, mode, optimizer and group."""
     kinds = {
         id(group): type(optimizer).__name__
         for optimizer in parts_of(inner)
@@ -33,10 +33,11 @@ def labels(mode: str, inner: torch.optim.Optimizer, model: Model) -> list[str]:
 def layout(
     model: Model, labels: list[str], buffers: dict[str, Tensor], widens: bool
 ) -> dict[str, Tensor]:
-    """Returns untouched tensors for the parameters and then the buffers, by label.
+    """Returns uninitialized tensors for the parameters and then the buffers, by label.
 
-    The agents refuse a member whose labels differ, and quote the first difference. With
-    ``widens``, the parameters get their accumulation dtype.
+    Only their shapes and dtypes are used. The agents refuse a member whose labels
+    differ, and quote the first difference. With ``widens``, the parameters get their
+    accumulation dtype.
     """
     entries = [
         (label, parameter, accumulation_dtype(parameter) if widens else parameter.dtype)

@@ -58,7 +58,7 @@ class Leader:
         """A snapshot of the state that the member's first step must start from."""
 
     def is_current(self) -> bool:
-        """Returns whether the member holds the run's newest state, by all agents."""
+        """Returns whether the member holds the newest state that any agent knows of."""
         return self.session.run_status(fresh=True).is_current
 
     def await_status(self, fresh: bool = False, ends_run: bool = False) -> RunStatus:
@@ -113,7 +113,7 @@ class Leader:
         return self._reporter.report(send, samples, loss) or RunStatus()
 
     def end_step(self) -> None:
-        """Ends a step. If the next ends the period, starts finding its group now."""
+        """Ends a step. If a round follows the next step, starts finding its group."""
         session = self.session
         timer = self.timer
         is_round_near = timer.joined_mid_period or timer.is_due(
@@ -126,7 +126,11 @@ class Leader:
         timer.mark_compute_start()
 
     def offer_snapshot(self, state: Any, is_start: bool) -> None:
-        """Hands the agent a snapshot for joiners. A failure is raised by the joiner."""
+        """Hands the agent a snapshot for joiners.
+
+        If the snapshot cannot be made, its error is offered instead, and the joiner
+        raises it.
+        """
         state["zwerm"]["declared"] = self.session.lineage.digest
         try:
             fd = snapshot.write(state)
@@ -140,6 +144,7 @@ class Leader:
             os.close(fd)
 
     def offer_file(self, fd: int, is_start: bool) -> None:
+        """Offers a snapshot's file. With ``is_start``, keeps it as the start too."""
         if is_start:
             self.start_snapshot = snapshot.read(fd)
         with suppress(AgentUnavailable):

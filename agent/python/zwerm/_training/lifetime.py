@@ -1,7 +1,7 @@
 """Tracks whether an optimizer is open, and closes it on request or at exit.
 
-``Lifetime.close`` is the usual way out, and ``finish_unclosed`` covers a script that
-never calls it. Making a ``Lifetime`` registers the exit handler for that.
+Start at ``Lifetime.close``. If the script never calls it, ``finish_unclosed`` runs when
+the optimizer is garbage-collected or the process exits.
 """
 
 import atexit
@@ -23,7 +23,7 @@ from zwerm._training.model import Model
 from zwerm.errors import Error, InvalidArgument
 
 _THREAD_GRACE_SECONDS = 1.0
-"""How long a member whose thread has ended has to be taken over by another."""
+"""How long to wait for another thread to step a member whose thread has ended."""
 
 _lifetimes: "WeakSet[Lifetime]" = WeakSet()
 _lifetimes_lock = threading.RLock()
@@ -50,7 +50,8 @@ class Lifetime:
         """True if the script changes the parameters between steps, as a clamp does."""
         with _lifetimes_lock:
             _lifetimes.add(self)
-        # The last to be registered runs first, and so before the sockets are closed.
+        # The exit handler registered last runs first. This one needs the sockets, which
+        # earlier handlers close.
         atexit.unregister(_finish_all_unclosed)
         atexit.register(_finish_all_unclosed)
 
@@ -139,7 +140,11 @@ class Lifetime:
         return [parameter._version for parameter in self._components.parameters]
 
     def _blocked_by_sibling(self) -> Callable[[], bool]:
-        """Returns a test for another member of the run here that no thread can step."""
+        """Returns a function that says whether waiting for the run would deadlock.
+
+        It would if this process has another open member of the run that cannot step:
+        its thread is the one that is closing, or has ended.
+        """
         began = time.monotonic()
 
         def is_blocked() -> bool:

@@ -28,7 +28,9 @@ _LOCAL_GROUP_KEYS = {
 def load_optimizer(components: Components, saved: dict[str, Any]) -> None:
     """Loads the optimizer's state, matching parameters and groups by name.
 
-    ``saved`` is a result of ``state_format.matched``.
+    ``saved`` is a result of ``state_format.matched``. Each parameter's state is copied
+    from the leader, and renumbered to this optimizer's order. Then each group takes the
+    settings of the saved group with the same parameters.
     """
     inner = components.inner
     ranks = components.ranks

@@ -150,7 +150,8 @@ class Model:
     def group_order(self, names: Sequence[Sequence[str]]) -> list[int]:
         """Returns the groups' indices, in the order that all members use.
 
-        Groups that train nothing come last.
+        ``names`` has each group's parameter names. Groups are sorted by their first
+        trained name, and those that train nothing come last.
         """
         first_names = [min(self.trained_among(group), default=None) for group in names]
         return sorted(

@@ -40,6 +40,7 @@ class Policy:
     samples: int | None
     """The target batch size. A round with fewer samples does not count."""
     quorum: str
+    """``majority`` (of the last round's members) or ``any``."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Paces the retries, and keeps the time, while the agent cannot be reached."""
+"""Paces the retries while the agent cannot be reached, and times that outage."""
 
 import time
 import warnings
@@ -13,7 +13,7 @@ _WARN_AFTER_SECONDS = 5.0
 
 
 class Outage:
-    """A run of failed requests. The caller clears ``error`` when one succeeds."""
+    """Consecutive failed requests. The caller clears ``error`` after a success."""
 
     def __init__(self) -> None:
         self.error: AgentUnavailable | None = None

@@ -35,7 +35,7 @@ NOT_FINITE = "it is not finite"
 def report_left_out(
     session: TrainingSession, run: str, round_number: int, member: str, reason: str
 ) -> None:
-    """Warns this script of a dropped contribution. Its owner also tells the agent."""
+    """Warns of a dropped contribution. If it is this member's, tells the agent too."""
     what = f"the contribution of {member} to round {round_number}"
     text = f"{what} of run {run!r} was left out: {reason}"
     warnings.warn(text, RuntimeWarning, stacklevel=2)
@@ -116,7 +116,11 @@ class OutlierDetector:
     def _excess(
         self, contribution: _Contribution, others: list[_Contribution]
     ) -> float | None:
-        """Returns the ratio of the norm to the expected one, if that is too high."""
+        """Returns the ratio of the norm to the expected norm, if that is too high.
+
+        The expected norm is the larger of the other members' median and the history's
+        maximum.
+        """
         expected = statistics.median_high(
             self._expected_norm(contribution, basis) for basis in others
         )

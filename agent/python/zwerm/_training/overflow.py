@@ -11,7 +11,10 @@ from zwerm._training.ranks import local_shard
 
 
 def unscale(parameters: list[Tensor], scale: Tensor | None) -> bool:
-    """Divides this rank's gradients by ``scale``. Returns whether they are finite."""
+    """Divides this rank's gradients by ``scale``. Returns whether they are finite.
+
+    A sum is finite only if all its terms are, so one sum for each device is checked.
+    """
     sums = defaultdict(list)
     factor = 1.0 if scale is None else 1 / float(scale)
     for parameter in parameters:

@@ -67,7 +67,10 @@ class Participant:
         return self.ranks.from_leader(lambda: call(self.leader))
 
     def on_leader(self, call: Callable[[Leader], object]) -> None:
-        """Runs ``call`` on the leader only. It must not fail, as no rank would know."""
+        """Runs ``call`` on the leader only.
+
+        ``call`` must not raise, since the other ranks would not learn of the error.
+        """
         if self.ranks.is_leader:
             call(self.leader)
 

@@ -51,9 +51,9 @@ def unsharded(tensor: Any) -> Tensor:
 def _await_idle_gloo() -> None:
     """Waits at exit until Gloo's threads are idle.
 
-    They free a collective's tensors after it has returned. One that does so while
-    Python exits aborts the process, and torchrun then kills the other ranks, even one
-    that is saving the model.
+    Those threads free a collective's tensors after the collective has returned. Doing
+    so while Python exits aborts the process. torchrun then kills the other ranks, even
+    a rank that is saving the model.
     """
     until = time.monotonic() + _GLOO_IDLE_WAIT_SECONDS
     while time.monotonic() < until:
@@ -92,8 +92,8 @@ class Ranks:
     def _device(self, carries_parameters: bool) -> torch.device:
         """Returns the device for a collective.
 
-        It is chosen each time, since the model may move, and a script need not set a
-        GPU.
+        It is chosen for each call, since the script may move the model, and need not
+        call ``torch.cuda.set_device``.
         """
         prefers_gpu = (
             self._has_nccl and carries_parameters and self._first_parameter.is_cuda

@@ -14,7 +14,7 @@ _BACKOFF_SECONDS = 10.0
 
 
 class Reporter:
-    """Times the steps, and keeps a missing agent from holding up local steps."""
+    """Times the steps. Backs off from a silent agent, so that local steps continue."""
 
     def __init__(self) -> None:
         self._last_report = time.monotonic()

@@ -26,6 +26,7 @@ class RoundTimer:
         self.steps = 0
         """The steps since the last round, whether it counted or was skipped."""
         self.lifetime_steps = 0
+        """All the steps that the member has ever taken."""
         self.batch = 0.0
         """The samples of the latest step."""
         self.joined_mid_period = False
@@ -35,7 +36,9 @@ class RoundTimer:
         self._sample_quota: float | None = None
         """This member's part of the target batch size."""
         self._period = cadence.seconds
+        """A timed period's seconds: at least one step of the slowest member."""
         self._began: float | None = None
+        """When the current period began."""
         self._computing_since: float | None = None
         self._durations: deque[float] = deque(maxlen=5)
 

@@ -15,12 +15,13 @@ from zwerm.errors import Mismatch
 
 @dataclass(frozen=True)
 class Lineage:
-    """Identifies a member's state. Agents let only members with one state average."""
+    """Identifies a member's state. Only members with the same state average."""
 
     position: Message
     """The state's ``round`` and ``attempt``, and its place in the run's history."""
 
     digest: int | None
+    """The checksum of the shared parameters and buffers."""
     fixed_fields: Message
     """The fields that stay the same for as long as the member lives."""
 
@@ -75,8 +76,7 @@ class RoundMetadata:
     """The hyperparameters that the member proposes for the common step."""
 
     position: int = 0
-    """A step count, despite the key's name: the run's, plus the member's steps since
-    the last round."""
+    """The run's step count at the last round, plus the member's steps since then."""
 
     schedulers: dict[str, Any] = field(default_factory=dict)
     """The step count of each scheduler that the script steps."""
@@ -121,11 +121,12 @@ class Round:
 
     number: int
     attempt: str
+    """The id of the round's result. The next round's metadata has it as ``base``."""
     metadata: dict[str, RoundMetadata]
     """By name, for the members that are in the mean."""
 
     history: Message = field(default_factory=dict)
-    """The run's identity, the branches that lead here, and the round's voters."""
+    """The run's identity, the branches that lead here, and who counts for a quorum."""
 
     @classmethod
     def from_outcome(cls, outcome: Message) -> "Round":

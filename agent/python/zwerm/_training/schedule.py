@@ -1,16 +1,16 @@
 """Keeps the run's step count, and keeps a member's LR schedulers in step with it.
 
-A scheduler is either *given* to ``zwerm.Optimizer``, and stepped here, or *found* by a
-search, and stepped by the script. The script does that after ``step()`` has returned,
-so within a step a found scheduler is one *stride* short of its target. A stride is
-how far the script advances it after every step: usually 1, and 0 for a schedule by
-epochs.
+Start at ``Schedule.sync_to_round``, which aligns the members after each round. Every
+rank has its own schedulers, and all ranks call every method.
 
-Every rank has its own schedulers, and all ranks call every method.
+- A *given* scheduler was passed to ``zwerm.Optimizer``, and is stepped here.
+- A *found* scheduler was discovered by a search, and is stepped by the script.
+- A *target* is the step count that a found scheduler has on all members after a round.
+- A *stride* is how far the script advances a found scheduler after every step: usually
+  1, and 0 for a schedule by epochs. The script does so after ``step()`` has returned,
+  so within a step the scheduler is one stride short of its target.
 
-Start at ``Schedule.sync_to_round``, which aligns the members after each round. A
-scheduler's *target* is the step count that it then has on all of them. In metadata
-and saved states, a step count has the key ``position``.
+In metadata and saved states, a step count has the key ``position``.
 """
 
 from collections.abc import Iterator
@@ -55,11 +55,13 @@ class Schedule:
         """Each found scheduler's step count after the last round."""
         self._strides: dict[str, int] = {}
         self._last_moves: dict[str, int] = {}
+        """How far the script advanced each found scheduler after the last step."""
         self._counts_after_step: dict[str, int] = {}
         """Each found scheduler's step count when the last step returned."""
         self._is_in_step = False
         self._has_stepped = False
         self._follows_round = False
+        """True from a round until the next step, which records the targets again."""
         self._has_searched = False
         self._rate_after_step: float | None = None
         self._unexplained_changes = 0
@@ -67,8 +69,8 @@ class Schedule:
         if self._has_initial_rates():
             self._discover()
         self._rewind_point = self._capture()
-        """A saved state at or before the targets. A scheduler cannot step back, so one
-        that is ahead of the run is reloaded from this, and advanced again."""
+        """A saved state at or before the targets. Schedulers cannot step back, so a
+        scheduler that is ahead of the run is reloaded from this and advanced again."""
 
     @contextmanager
     def step(self) -> Iterator[None]:
@@ -76,7 +78,8 @@ class Schedule:
         self.prepare()
         for key, now in self._step_counts().items():
             if key in self._counts_after_step:
-                # One move alone may be the end of an epoch.
+                # Take the smaller of the last two moves, since a scheduler that goes by
+                # epochs moves only now and then.
                 move = max(0, now - self._counts_after_step[key])
                 self._strides[key] = min(move, self._last_moves.get(key, move))
                 self._last_moves[key] = move
@@ -92,7 +95,10 @@ class Schedule:
             self._rate_after_step = self._rate()
 
     def prepare(self) -> None:
-        """Finds the schedulers that the script has made since the optimizer."""
+        """Finds the schedulers that the script has made since the optimizer.
+
+        Before the first step, it also moves them to the run's step count.
+        """
         if self._has_stepped:
             self._search_if_rate_changed()
             return
@@ -122,7 +128,7 @@ class Schedule:
         }
         for key, scheduler in self._found.items():
             if takes_argument(scheduler.step):
-                # This one steps on a metric, so the others copy its state instead.
+                # This scheduler needs a metric to step, so the others copy its state.
                 state = hyperparameters.read(scheduler.state_dict())
                 entries[key] = {"state": state, "settings": self._settings()}
         return {"position": self.steps, "schedulers": entries}
@@ -287,7 +293,7 @@ class Schedule:
         known = set(map(id, self._schedulers().values()))
         found = find_schedulers([self._inner, *parts_of(self._inner)])
         new = [scheduler for scheduler in found if id(scheduler) not in known]
-        # Two of one class on one optimizer must get the same keys on every member.
+        # Sort, so that two schedulers of one class get the same keys on every member.
         new.sort(key=lambda each: str(scheduler_state.without_code(each.state_dict())))
         keys = []
         for scheduler in new:

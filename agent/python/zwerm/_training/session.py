@@ -41,6 +41,7 @@ class TrainingSession:
         """True if the last step found a group in which nobody had anything to add."""
         self._is_lineage_declared = True
         self._expected_weight = 1.0
+        """The last nonzero weight, which a step that begins early starts with."""
         limit = (
             ANSWER_LIMIT_SECONDS
             if timeout is None
@@ -139,6 +140,7 @@ class TrainingSession:
         self._expected_weight = weight or self._expected_weight
 
     def wait(self, seconds: float) -> Message:
+        """Waits up to ``seconds`` for the step to end, and returns its status."""
         return self.ask_step("wait", owner=False, limit=seconds)
 
     def cancel(self) -> bool:

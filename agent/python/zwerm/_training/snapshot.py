@@ -1,10 +1,11 @@
 """Serializes a tree of tensors and plain values to a memory file, without pickle.
 
-The tensors come first, in order and each at a multiple of 64 bytes, so that two
-snapshots which begin with the same tensors begin with the same bytes. Then comes a
-manifest in JSON, and its length as a little-endian u64.
+Start at ``write`` and ``read``. The file holds:
 
-Start at ``write`` and ``read``.
+1. The tensors, in order, each at a multiple of 64 bytes. So two snapshots that begin
+   with the same tensors begin with the same bytes.
+2. A JSON manifest: the tree, with each tensor's dtype, shape and offset.
+3. The manifest's length, as a little-endian u64.
 """
 
 import json

@@ -25,7 +25,7 @@ from zwerm.errors import AgentUnavailable, Error, Timeout
 
 _POLL_SECONDS = 0.01
 _QUICK_LOAD_SECONDS = 0.25
-"""The others wait this long for a download, before the joiner follows rounds."""
+"""The others wait this long for a download. Then the joiner takes part at weight 0."""
 
 _MAX_ROUNDS = 4096
 _MAX_DAMAGED_SNAPSHOTS = 3
@@ -39,6 +39,7 @@ class FetchedState:
     """The snapshot's tree, or ``None`` if no peer turned out to be ahead."""
 
     fd: int | None
+    """The snapshot's memory file."""
     rounds: list[tuple[Round, list[Tensor]]]
     """The rounds that came after the snapshot, each with its mean."""
 
@@ -100,8 +101,8 @@ class StateFetch:
     def _fetch(self) -> None:
         """Asks the agent how far the download is, and reads the snapshot at its end."""
         if not self._has_refreshed:
-            # Agents are slow to announce ordinary rounds, so this one may not know yet
-            # that the others have had the latest.
+            # Agents announce ordinary rounds with a delay, so the local agent may not
+            # know of the newest round yet.
             self._session.run_status(fresh=True)
             self._has_refreshed = True
         received_fds: list[int] = []

@@ -1,8 +1,8 @@
 """Checks that a saved state fits this optimizer, and matches its tensors by name.
 
-Version 1 of the format has no names, and its tensors are in the optimizer's order.
-
-Start at ``matched``.
+Start at ``matched``. A saved state is a torch optimizer's ``state_dict()`` with one
+more entry, ``zwerm``, which ``Replica.save`` writes. Version 1 of that entry has no
+names, and its tensors are in the optimizer's order.
 """
 
 from collections.abc import Collection, Mapping

@@ -2,6 +2,10 @@
 
 for record in zwerm.data.Dataset(path, rank=0, world_size=1, seed=0):
     ...
+
+``_dataset`` has the main class. ``_index`` and ``_files`` read the format,
+``_sharding`` divides an epoch among ranks, and ``_reader`` yields a share's records.
+``_state``, ``_progress`` and ``_consumption`` track the reading position.
 """
 
 import importlib

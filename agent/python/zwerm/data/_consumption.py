@@ -1,8 +1,9 @@
 """Delays counting a record as consumed until it reaches the consumer.
 
-A dataset reports each record as it yields it. A prefetcher or loader that reads ahead
-collects those reports, and commits them when it delivers the item. So it need not know
-what lies between it and the datasets.
+A dataset calls ``commit`` with a report for each record that it yields. A prefetcher or
+loader fetches through ``read_ahead``, which holds those reports back, and commits them
+when it delivers the item. The reports travel in a context variable, so any iterators
+may lie between the prefetcher and the datasets.
 """
 
 from collections.abc import Callable, Iterator

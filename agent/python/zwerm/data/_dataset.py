@@ -34,7 +34,7 @@ class Dataset(_Base[Any]):
 
     Each iteration is one epoch, or with ``repeat`` never ends. The seed and the epoch
     fix the shares and their order, which mixes blocks. With ``shuffle=False`` a rank
-    has one run of the records, as they were written.
+    has one contiguous range of the records, in the order they were written.
 
     ``serializer`` is ``"pickle"``, ``"json"``, ``"raw"`` or a function of a payload's
     bytes. By default the first records decide. ``"pickle"`` loads only plain data.
@@ -68,8 +68,7 @@ class Dataset(_Base[Any]):
         self._progress = Progress(self._epoch_start(), self._files)
         # If true, the next iteration resumes from the progress, even without `repeat`.
         self._resumes = False
-        # Set only in a worker of our DataLoader, which reports what each batch has
-        # used.
+        # Set only in a worker of `zwerm.data.DataLoader`.
         self._batch_size: int | None = None
         # Set in a worker that has loaded its own state: the records that it had read.
         self._skip: int | None = None
@@ -213,7 +212,7 @@ class Dataset(_Base[Any]):
         """Starts an iteration in a worker of torch's own ``DataLoader``.
 
         That loader does not say what it has delivered, so only reads can be counted.
-        Returns how many records to skip, and the function that counts the others.
+        Returns how many records to skip, and a function to call for each record read.
         """
         self._sync_from_main()
         shared = self._shared.fields

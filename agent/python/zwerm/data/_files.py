@@ -24,7 +24,8 @@ from zwerm.data._index import (
 from zwerm.errors import BadDataset
 
 _MARKER = 0x1F
-# This much of the first file tells one shuffle of a dataset from another.
+# The fingerprint covers this much of the first file, so that two shuffles of the same
+# records differ.
 _FINGERPRINT_BYTES = 4096
 # Counting the records of more bytes than this is slow enough for a warning.
 _SLOW_COUNT_BYTES = 1 << 30
@@ -74,7 +75,10 @@ class Files:
                 self._head = file.read(_FINGERPRINT_BYTES)
 
     def fingerprint(self, count: int) -> int:
-        """Hashes the first ``count`` files, so that a state survives an append."""
+        """Hashes the first ``count`` files' index entries, to identify the dataset.
+
+        A saved state keeps its ``count``, so it stays valid after files are appended.
+        """
         lines = (
             f"{e.file_name} {e.block_end} {e.nbytes} {e.nlines}\n"
             for e in self.entries[:count]

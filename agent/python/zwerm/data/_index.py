@@ -1,4 +1,9 @@
-"""Parses a dataset's index (``meta.bin``) and its checksums (``meta.crc``)."""
+"""Parses a dataset's index (``meta.bin``) and its checksums (``meta.crc``).
+
+Start at ``read_entries`` and ``read_checksums``. Each file has a line of JSON for each
+data file. A data file consists of fixed-size blocks, and a block holds whole records
+followed by zero padding.
+"""
 
 import json
 import struct
@@ -32,9 +37,12 @@ class Entry(NamedTuple):
     file_name: str
     block_begin: int
     block_end: int
+    """One past the file's last block. Blocks are numbered across all files."""
     nbytes: int
     nlines: int
+    """The number of records."""
     mask: bool
+    """If true, the file is not read."""
     block_size: int
 
 

@@ -1,6 +1,6 @@
 """Assigns a state's records to workers, and tracks which have been consumed.
 
-``worker_shares`` does the first, and ``Progress`` the second.
+``worker_shares`` assigns them, and ``Progress`` tracks them.
 """
 
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from zwerm.data._sharding import Extent, Stream, reader_ranges, stream_offsets
 from zwerm.data._state import State
 
 Part = tuple[int, int, int]
-"""An epoch, the number of one of its streams, and where a worker's range starts."""
+"""One worker's range of one stream: (epoch, the stream's number, the range's start)."""
 
 
 class Worker(NamedTuple):

@@ -57,7 +57,12 @@ def interleave(lengths: Sequence[int]) -> Iterator[int]:
 
 
 def stream_offsets(lengths: Sequence[int], records: int) -> list[int]:
-    """Returns how far each stream has come after ``records`` of ``interleave``."""
+    """Returns how far each stream has come after ``records`` of ``interleave``.
+
+    Interleaving shortens the longest streams first. So this bisects for the length,
+    ``level``, that they have been cut down to, and takes the ``extra`` records from the
+    first streams of that length.
+    """
 
     def above(level: int) -> int:
         return sum(length - level for length in lengths if length > level)
@@ -76,10 +81,11 @@ def stream_offsets(lengths: Sequence[int], records: int) -> list[int]:
 def reader_ranges(
     lengths: Sequence[int], before: int, reader: int, readers: int, unit: int = 1
 ) -> list[range]:
-    """Returns one reader's range of each stream.
+    """Returns the range of each stream that reader number ``reader`` gets.
 
-    The reader gets as many records as if ``before`` earlier ones, and then these, were
-    handed to the readers in turn, ``unit`` at a time.
+    The ranges are contiguous. Their total size is what the reader would get if records
+    were dealt round-robin to ``readers``, ``unit`` at a time, with ``before`` records
+    dealt earlier.
     """
 
     def boundary(count: int) -> list[int]:
@@ -101,7 +107,8 @@ def rank_streams(
 ) -> list[Stream]:
     """Cuts an epoch's line into ``count`` streams, and returns one rank's parts.
 
-    Ranks differ by one record at most. Which have one more rotates with the epoch.
+    The ranks' shares differ by one record at most. The ranks that get the extra record
+    rotate with the epoch.
     """
     total = len(line)
     bits = count.bit_length() - 1

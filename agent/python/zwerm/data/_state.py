@@ -1,8 +1,7 @@
-"""A rank's reading position, as the records it has yet to read: saving and loading it.
+"""Saves and loads a rank's reading position: the records that it has yet to read.
 
-The Rust crate's states have the same form.
-
-``State.to_dict`` saves one, ``load`` loads one, and ``fresh`` starts an epoch.
+``State.to_dict`` saves a state, ``load`` loads it, and ``fresh`` starts an epoch. The
+Rust crate's states have the same form.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -85,8 +84,8 @@ def fresh(files: Files, seed: int | None, rank: int, world: int, epoch: int) -> 
 def _restore(saved: Mapping[str, Any], files: Files, until: int) -> State:
     """Parses a saved state, and drops blocks that have been masked since.
 
-    Epochs before ``until``, which other ranks have begun, are sharded as for those
-    ranks.
+    Other ranks may have begun later epochs than this one. So all epochs before
+    ``until`` are added, sharded by the saved world size.
     """
     if (version := saved["version"]) not in (1, VERSION):
         raise InvalidArgument(f"a state has version {version!r}, which is unknown")

@@ -1,4 +1,8 @@
-"""The reading position that a dataset shares with its copies in DataLoader workers."""
+"""The reading position that a dataset shares with its copies in DataLoader workers.
+
+The main process publishes its position in ``Shared``, and workers count their reads
+there.
+"""
 
 import ctypes
 import multiprocessing
