@@ -1,8 +1,8 @@
 //! Wires the node, the cluster, the services and the API together, and runs them until a signal.
 //!
 //! One *control* thread runs every service and answers heartbeats. Encryption and arithmetic on
-//! tensors run on the *bulk* threads, and disk work on blocking ones, so that a busy node is not
-//! taken for a dead one.
+//! tensors run on the *bulk* threads, and disk work on blocking threads. So a busy node still
+//! answers heartbeats, and is not mistaken for a dead node.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -146,8 +146,8 @@ fn open_local_socket(context: &Context, address: SocketAddr) -> Result<Listener>
     Ok(socket)
 }
 
-/// Discards a key that the cluster has refused, so that the next start can make another. A revoked
-/// member keeps its key: it would otherwise come back with the token in its settings.
+/// Discards a key that the cluster has refused, so that the next start can make a new key. A
+/// revoked member keeps its key, or it would rejoin with the token in its settings.
 fn handle_expulsion(refusal: Refusal, cluster: &Cluster, state_dir: &StateDir) -> Failure {
     if refusal.kind != RefusalKind::Revoked || cluster.roster.versions().is_empty() {
         state_dir.discard_identity();

@@ -1,4 +1,8 @@
 //! `zwermd`: the headless agent, one for each node.
+//!
+//! This file reads the flags and the settings, and calls `agent::run`. The layers, from the bottom
+//! up, are `node` (this machine), `cluster` (the other nodes), `services` (the work) and `api`
+//! (incoming requests).
 
 mod agent;
 mod api;

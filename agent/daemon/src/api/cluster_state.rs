@@ -1,4 +1,6 @@
 //! Builds the [`ClusterState`] from the announcements: whole, or as a patch to what was last sent.
+//!
+//! `current` returns the state once. A watching console has a `SentState`, which makes its patches.
 
 use std::collections::BTreeMap;
 
@@ -32,7 +34,7 @@ pub fn current(api: &Api) -> ClusterState {
     state
 }
 
-/// What one console has been sent.
+/// What one console has been sent, so that the next update can hold only the changes.
 pub struct SentState {
     sent_at: Moment,
     /// The state without its nodes.
@@ -75,7 +77,8 @@ impl SentState {
         )
     }
 
-    /// What has changed since the last call. `None` if the roster has, which needs a whole state.
+    /// Returns what has changed since the last call. `None` means that the roster has changed, and
+    /// the console needs the whole state again.
     pub fn patch(&mut self, api: &Api) -> Option<Patch> {
         let cluster = &api.cluster;
         if !cluster.roster.nodes().iter().eq(self.nodes.keys()) {
@@ -175,7 +178,7 @@ fn outline(cluster: &Cluster, name: NodeName) -> NodeOutline {
     NodeOutline { info, versions }
 }
 
-/// Fills in those parts from the node's announcements.
+/// Fills in `parts` of the node's state from its announcements.
 fn fill(cluster: &Cluster, mut node: NodeInfo, parts: &[Part]) -> NodeInfo {
     let name = &node.name.clone();
     let announcements = &cluster.announcements;

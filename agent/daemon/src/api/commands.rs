@@ -1,5 +1,8 @@
-//! Runs operators' commands. It checks who gave each one and what it was meant for, logs it, and
-//! runs the handler of the service that takes it, once.
+//! Runs operators' commands, each at most once.
+//!
+//! `authorize_signed` or `authorize_local` checks the caller's rights, and finds the service's
+//! handler. `run` or `stream` then checks that the command is meant for this agent and is not a
+//! replay, and starts the handler.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -21,7 +24,7 @@ use crate::services::framework::{Caller, Context, Execution, Handler, Services, 
 
 /// How many commands are remembered, so that a repeat gets the same answer and does nothing.
 const MAX_REMEMBERED: usize = 4_096;
-/// For resolving a command's paths. It is shorter than a console waits.
+/// The time allowed for resolving a command's paths. It is shorter than a console's timeout.
 const PATH_TIMEOUT: Duration = Duration::from_secs(4);
 
 static THREADS: DiskThreads = DiskThreads::new("commands", 64, Priority::Normal);
@@ -33,9 +36,10 @@ pub struct Commands {
     cluster: Arc<Cluster>,
     services: Services,
     data_roots: DataRoots,
+    /// The latest commands with their results, for answering repeats.
     recent: Mutex<VecDeque<(CommandId, Pending)>>,
     replays: Mutex<Replays>,
-    /// Held by each command that changes stored state, since it checks that state first.
+    /// Held by each command that changes stored state, so that its check and its write are atomic.
     storing: Mutex<()>,
 }
 
@@ -114,6 +118,7 @@ impl Commands {
         })
     }
 
+    /// Authorizes a signed command, and starts it.
     pub fn run_signed(self: &Arc<Self>, signed: &Signed) -> Pending {
         let started = self
             .authorize_signed(signed)
@@ -121,7 +126,8 @@ impl Commands {
         started.unwrap_or_else(|failure| finished(Err(failure)))
     }
 
-    /// Starts a command that has one result. A repeat of it gets the first one's result.
+    /// Logs and starts a command that has a single result. A repeated command id gets the first
+    /// result, and does not run again.
     pub fn run(self: &Arc<Self>, authorized: Authorized) -> Result<Pending, Failure> {
         let Authorized {
             command,
@@ -207,8 +213,10 @@ impl Commands {
         }
     }
 
-    /// Runs a command on a disk thread. Its paths are resolved first, in case their mount hangs. So
-    /// a command that is reported as timed out is never carried out later.
+    /// Runs a command on a disk thread.
+    ///
+    /// Its paths are resolved first, under a timeout, in case their mount hangs. The command starts
+    /// only after that, so a command that is reported as timed out never runs later.
     async fn run_blocking(
         self: Arc<Self>,
         paths: Vec<String>,

@@ -1,4 +1,5 @@
-//! Serves the local socket: it greets each program, and passes its requests to the services.
+//! Serves the agent's Unix socket, which trainers, scripts and local consoles use. Each request
+//! goes to the service that handles it.
 
 use std::io;
 use std::os::fd::AsFd;

@@ -1,4 +1,6 @@
 //! The Prometheus endpoint: this node's own figures, and how the cluster looks from here.
+//!
+//! Each scrape builds the cluster state that a console would get, and `render` turns it into text.
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
@@ -44,8 +46,8 @@ impl Api {
 
 type Labels<'a> = &'a [(&'a str, &'a str)];
 
-/// Metrics by name. The format is written here because prometheus-client does not escape the values
-/// of labels, and ours are users' text.
+/// The metrics of one scrape, by name. The text format is written here, because prometheus-client
+/// does not escape label values, and users choose some of them.
 #[derive(Default)]
 struct Page {
     metrics: BTreeMap<&'static str, Metric>,
@@ -58,8 +60,8 @@ struct Metric {
 }
 
 impl Page {
-    /// Adds a value to the metric with that name and help text. Values under the same labels add
-    /// up, and one that is unknown is left out.
+    /// Adds a value to the metric with that name and help text. Values with the same labels are
+    /// summed. A value that is `None` or not finite is left out.
     fn add(
         &mut self,
         (name, help): (&'static str, &'static str),

@@ -17,6 +17,7 @@ use self::commands::Commands;
 use crate::cluster::Cluster;
 use crate::services::framework::{Context, Services};
 
+/// The handles that all entry points share. Its methods are in the file of each entry point.
 pub struct Api {
     cluster: Arc<Cluster>,
     services: Services,

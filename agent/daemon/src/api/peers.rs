@@ -1,4 +1,6 @@
 //! Routes what arrives from the network: connections, gossip, calls and channels.
+//!
+//! Start at `Api::serve_peers`.
 
 use std::sync::Arc;
 
@@ -36,7 +38,7 @@ impl Api {
         }
     }
 
-    /// Answers another agent's call. What may take long is done in a task of its own.
+    /// Answers another agent's call. Slow calls are answered from tasks of their own.
     async fn answer_call(&self, from: NodeId, call: Call, responder: Responder) {
         match call {
             Call::Command { signed } => {
@@ -57,8 +59,8 @@ impl Api {
         }
     }
 
-    /// Hands a new channel to whoever serves its purpose. A peer that is not a node may only open a
-    /// console's channel. Any other is closed.
+    /// Hands a new channel to the code that serves its purpose. A peer that is not a node may open
+    /// only a console's channel, and its other channels are closed.
     fn accept_channel(self: &Arc<Self>, incoming: IncomingChannel) {
         let IncomingChannel {
             peer,

@@ -4,7 +4,8 @@ use std::collections::{HashMap, HashSet, VecDeque};
 
 use zwerm_proto::command::CommandId;
 
-/// The commands of one signer that are known by their id. Older ones are known by their time.
+/// How many of a signer's commands are remembered by id. For older commands only the latest issue
+/// time is kept, and any command that is not newer than that is refused.
 const MAX_REMEMBERED: usize = 4_096;
 
 /// What has been seen of each signer, by public key.

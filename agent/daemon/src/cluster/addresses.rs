@@ -24,6 +24,7 @@ struct PeersFile {
     peers: BTreeMap<NodeName, Vec<String>>,
 }
 
+/// How to reach each node: its addresses, whether it is behind NAT, and how dialling it has gone.
 pub struct AddressBook {
     pub attempts: Arc<DialAttempts>,
     pub reachability: Reachability,

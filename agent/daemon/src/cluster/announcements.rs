@@ -1,4 +1,7 @@
 //! The latest announcement of every node on every topic: writing this node's, and reading all.
+//!
+//! An *announcement* is a node's own status on one topic. It is gossiped, and expires unless
+//! renewed. Services call `announce` and `read`, and the `announcer` task does the gossiping.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -20,7 +23,7 @@ use super::observer::Observer;
 use super::watchlist::Watchlist;
 use crate::node::clock;
 
-/// How long a push waits for the slowest node.
+/// How long `push` waits for the slowest node.
 const PUSH_TIMEOUT: StdDuration = StdDuration::from_secs(1);
 
 /// An announcement lasts this many intervals, and at least [`MIN_LIFETIME`].
@@ -126,8 +129,8 @@ impl Announcements {
         bytes
     }
 
-    /// Returns once every responsive peer has this node's announcement on `topic`. Callers that
-    /// arrive during a push share the next one.
+    /// Sends this node's announcement on `topic` to every responsive peer, and waits for their
+    /// answers. Callers that arrive during a push share the next push.
     pub async fn push_topic(&self, topic: &str) {
         let this_node = &self.local.id.name;
         let [wanted] = self.versions(this_node, [topic]);
@@ -160,8 +163,8 @@ impl Announcements {
         join_all(self.health.responsive().iter().map(tell)).await;
     }
 
-    /// A node's last announcement on a topic, and its age. One from before the node's last
-    /// restart does not count.
+    /// A node's last announcement on a topic, and its age. `None` if it predates the node's last
+    /// restart.
     pub fn read<T: DeserializeOwned>(&self, node: &NodeName, topic: &str) -> Option<(T, Duration)> {
         let announcement = self.state.lock().table.get(clock::now(), node, topic)?;
         let health = self.health.of(node);
@@ -187,7 +190,7 @@ impl Announcements {
         self.with_table(|table| topics.map(|topic| table.version(node, topic)))
     }
 
-    /// For the parts that exchange announcements with peers.
+    /// Gives the table to the parts of the cluster that exchange announcements with peers.
     pub(super) fn with_table<T>(
         &self,
         access: impl FnOnce(&mut AnnouncementTable<ByteBuf>) -> T,

@@ -21,7 +21,8 @@ use crate::node::state::StateDir;
 const MAX_UNREACHABLE: usize = 32;
 /// Gossip is paced to this rate, though it never waits longer than the summaries' interval.
 const GOSSIP_BYTES_PER_SECOND: f64 = 200e3;
-/// How often the machine is checked for faults, which do not wait for the next summary.
+/// How often the machine is checked for faults. A new fault is announced without waiting for the
+/// next summary.
 const FAULT_CHECK_INTERVAL: Duration = Duration::from_secs(5);
 /// How soon a summary is renewed while the first hardware readings are still missing.
 const INCOMPLETE_RETRY: Duration = Duration::from_millis(200);
@@ -42,7 +43,10 @@ pub struct Announcer {
 }
 
 impl Announcer {
-    /// Renews the announcements and gossips them: at each interval, and sooner when there is news.
+    /// Renews the announcements and gossips them, at each interval and sooner when there is news.
+    ///
+    /// Each pass updates the hardware readings if they are due, has every service announce its
+    /// status, and gossips what has changed. It then pauses to limit the gossip's rate.
     pub async fn run(self: Arc<Self>, hardware: Hardware) {
         let mut readings_due = clock::now();
         let mut logged = self.local.events.subscribe();

@@ -1,8 +1,9 @@
-//! Measures the bandwidth of this node's link. It sends to a few helper nodes at once, as fast as
-//! it can, and then they send to it.
+//! Measures the bandwidth of this node's link. The node sends to a few helper nodes at once, as
+//! fast as it can, and then they send to it. Start at `BandwidthMeter::measure_both_ways`.
 //!
 //! A node takes part in one measurement at a time, and in none while it exchanges tensors. The
-//! measuring node reserves all nodes in the order of their names, so two cannot deadlock.
+//! measuring node reserves all nodes in the order of their names, so concurrent measurements cannot
+//! deadlock.
 
 use std::convert::Infallible;
 use std::io;
@@ -24,7 +25,7 @@ use super::network::Network;
 
 /// Each direction runs for this many round trips, so that TCP is up to speed.
 const ROUND_TRIPS: f64 = 16.0;
-/// It also runs until this many bytes have passed, which evens out TCP's losses.
+/// Each direction also runs until this many bytes have passed, which evens out TCP's losses.
 const MIN_BYTES: u64 = 8 << 20;
 const MIN_DURATION: Duration = Duration::from_millis(120);
 const MAX_DURATION: Duration = Duration::from_millis(600);
@@ -34,11 +35,12 @@ const BLOCK: usize = 64 << 10;
 /// The result of work that only an error ends.
 type Endless = io::Result<Infallible>;
 
-/// In bytes a second.
+/// A link's measured rates, in bytes a second.
 #[derive(Default)]
 pub struct Rates {
     /// From this node to the helpers.
     pub up: u64,
+    /// From the helpers to this node.
     pub down: u64,
 }
 
@@ -58,7 +60,8 @@ impl BandwidthMeter {
         }
     }
 
-    /// No measurement starts on this node while the guard is held. `None` if one is under way.
+    /// Returns a guard that keeps measurements from starting on this node, or `None` if a
+    /// measurement is under way.
     pub fn block_measurements(&self) -> Option<OwnedRwLockReadGuard<()>> {
         self.link_lock.clone().try_read_owned().ok()
     }
@@ -69,7 +72,10 @@ impl BandwidthMeter {
         Ok(up.min(down))
     }
 
-    /// The rates to the helpers and from them, in bytes a second.
+    /// Measures the rates to the helpers, `nodes`, and from them.
+    ///
+    /// It reserves each node's link and times a round trip, which sets how long to measure. It then
+    /// uploads to all helpers at once, and finally downloads from all at once.
     pub async fn measure_both_ways(&self, mut nodes: Vec<NodeName>) -> Result<Rates, ConnectError> {
         let open = async |node: &NodeName, purpose| {
             self.network.open(node, LaneClass::Bulk, &purpose).await

@@ -1,4 +1,6 @@
 //! How dialling each target has gone, with an exponential backoff between failed attempts.
+//!
+//! The dialer calls `take_due`, and reports each result with `succeeded` or `failed`.
 
 use std::collections::BTreeMap;
 
@@ -23,16 +25,19 @@ pub enum Target {
 
 #[derive(Default)]
 struct Attempts {
+    /// Consecutive failures, which set the backoff.
     failures: u32,
     not_before: Moment,
     is_under_way: bool,
     /// Why the last attempt failed.
     cause: Option<String>,
+    /// The last attempt reached an agent, which refused this one.
     was_refused: bool,
 }
 
 #[derive(Default)]
 struct State {
+    /// The invitation's addresses that have not been reached yet.
     seeds: Vec<String>,
     /// One of the seeds turned out to be this agent itself.
     is_seed: bool,
@@ -41,7 +46,7 @@ struct State {
 
 pub struct DialAttempts {
     state: Mutex<State>,
-    /// Wakes the dialer.
+    /// Makes the dialer check its targets again without waiting for a backoff.
     pub wake_dialer: Notify,
 }
 
@@ -57,8 +62,8 @@ impl DialAttempts {
         }
     }
 
-    /// Returns those of `wanted` and of the seeds that are due, and marks them as under way. Also
-    /// returns how long it is until the next is due.
+    /// Returns the targets that are due, among `wanted` and the seeds, and marks them as under way.
+    /// Also returns the time until the next target is due.
     pub fn take_due(&self, wanted: Vec<Target>) -> (Vec<Target>, Duration) {
         let now = clock::now();
         let state = &mut *self.state.lock();

@@ -1,4 +1,5 @@
-//! Keeps a connection to each watched node, and explains why one cannot be made.
+//! Keeps a connection to each watched node, and records why a node cannot be reached. Start at
+//! `Dialer::run`.
 //!
 //! Only addresses that this agent was given, or that members have told it, are ever dialled.
 
@@ -60,8 +61,8 @@ impl Dialer {
         }
     }
 
-    /// A watched node is dialled directly until it has a direct connection. If it is behind NAT,
-    /// it is also dialled through its relays until it has any connection.
+    /// The targets to dial. A watched node is dialled directly until it has a direct connection. If
+    /// it is behind NAT, it is also dialled through its relays until it has any connection.
     fn wanted(&self) -> Vec<Target> {
         let mut targets = Vec::new();
         for node in self.watchlist.nodes() {
@@ -225,7 +226,8 @@ fn proves_absence(error: &ConnectError) -> bool {
     }
 }
 
-/// A reset counts too, since a dying process may still accept a connection.
+/// Whether no agent listens on the port. A reset counts too, since a dying process may still accept
+/// a connection.
 fn is_closed_port(error: &std::io::Error) -> bool {
     use std::io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, UnexpectedEof};
     matches!(

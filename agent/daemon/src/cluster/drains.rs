@@ -1,4 +1,6 @@
 //! Which nodes are drained, and whether this one accepts new work.
+//!
+//! A drain is a record of the cluster, so it outlasts restarts and can be written on any node.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -57,13 +59,13 @@ impl Drains {
         drains.collect()
     }
 
-    /// Blocks until the record is on disk.
+    /// Marks a node as drained by the operator `by`. Blocks until the record is on disk.
     pub fn drain(&self, node: &NodeName, by: &str) -> Result<(), Failure> {
         let entry = Cbor.encode(&DrainEntry { by: by.to_owned() });
         self.records.write(format!("{PREFIX}{node}"), Some(entry))
     }
 
-    /// Blocks until the record is on disk.
+    /// Ends a node's drain. Blocks until the record is on disk.
     pub fn resume(&self, node: &NodeName) -> Result<(), Failure> {
         self.records.write(format!("{PREFIX}{node}"), None)
     }

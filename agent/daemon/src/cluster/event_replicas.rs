@@ -15,7 +15,7 @@ use crate::node::clock;
 
 const REPLICAS: usize = 2;
 const CALL_TIMEOUT: StdDuration = StdDuration::from_secs(2);
-/// The pause after each round of calls, so that a burst of events goes in one.
+/// The pause after each round of calls, so that a burst of events is sent as one batch.
 const BATCH_DELAY: Duration = Duration::from_millis(20);
 /// How soon a failed call is repeated if no new event comes.
 const RETRY_INTERVAL: Duration = Duration::from_secs(5);

@@ -1,4 +1,5 @@
-//! Which nodes are up. This part feeds the failure detector, and publishes its verdicts.
+//! Tracks which nodes are up. It feeds the failure detector of `zwerm-core` with signs of life, and
+//! passes the detector's verdicts to the observers. Start at `HealthMonitor::feed_detector`.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -34,7 +35,7 @@ impl HealthMonitor {
         }
     }
 
-    /// `None` for a node that has not been heard from since this agent started.
+    /// The node's health, or `None` if it has not been heard from since this agent started.
     pub fn of(&self, node: &NodeName) -> Option<Health> {
         if *node == self.local.id.name {
             return Some(Health {

@@ -1,8 +1,8 @@
-//! Sends heartbeats to the watched nodes, and answers theirs.
+//! Sends heartbeats to the watched nodes, and answers theirs. Start at `Heartbeats::run`.
 //!
-//! A full heartbeat also fetches those of the peer's announcements that gossip has missed. In a
-//! large cluster, nodes send a *pulse* instead, which carries only a digest of their announcements.
-//! A full heartbeat follows if the digests differ.
+//! A full heartbeat also fetches the peer's announcements that gossip has missed. In a large
+//! cluster, nodes send a *pulse* instead, which carries only a digest of their announcements. A
+//! full heartbeat follows if the digests differ.
 //!
 //! Now and then a node also *reconciles* with a random peer: the two compare all of their
 //! announcements and records, and each gets what it lacks.
@@ -137,8 +137,8 @@ impl Heartbeats {
         }
     }
 
-    /// Answers with this node's digest, and notes if the sender's shows that announcements are
-    /// missing here.
+    /// Answers a pulse with this node's digest. If the sender's digest differs from this agent's
+    /// copy, the sender is marked as outdated, and gets a full heartbeat next.
     pub fn answer_pulse(&self, from: &NodeName, digest: u64) -> Reply {
         self.last_pulses.lock().insert(from.clone(), clock::now());
         if digest != self.digest(from) {
@@ -170,9 +170,10 @@ impl Heartbeats {
         }
     }
 
-    /// Whether that peer sends the pulses between the two, so that this node need not. One call
-    /// tells both ends that the other is alive. So one node of each pair leaves the pulses to the
-    /// other, for as long as they arrive in time.
+    /// Whether this node can skip its pulse, because the peer sends pulses to it.
+    ///
+    /// One call shows both ends that the other is alive. So only one node of each pair sends, for
+    /// as long as its pulses arrive in time.
     fn is_pulsed_by(&self, peer: &NodeName) -> bool {
         let this_node = &self.local.id.name;
         let parity = |name: &NodeName| xxh3_64(name.as_str().as_bytes()) % 2;

@@ -1,4 +1,5 @@
-//! Passes the network's connections and calls to the parts of the cluster that handle them.
+//! Passes new connections, lost connections and calls to the parts of the cluster that handle them.
+//! `api::peers` calls these methods.
 
 use std::sync::Arc;
 
@@ -68,7 +69,7 @@ impl Cluster {
         Reply::Done
     }
 
-    /// A connection shows where the peer is, and which of this machine's addresses reaches it.
+    /// Learns from a connection where the peer is, and which address of this machine it uses.
     fn learn_addresses(&self, peer: &Peer) {
         let Some(ends) = peer.ends else { return };
         if let Some(address) = peer.address() {

@@ -18,7 +18,9 @@ use crate::node::state::StateDir;
 
 pub struct LocalNode {
     pub id: NodeId,
+    /// This node's key, with the certificate chain that admits it.
     pub credential: Credential,
+    /// The network transport, for calls, gossip and channels.
     pub endpoint: Endpoint,
     pub events: Arc<EventLog>,
     pub roster: Arc<Roster>,
@@ -79,6 +81,7 @@ impl LocalNode {
         self.expulsion.send_replace(Some(refusal));
     }
 
+    /// Waits until `expel` is called, and returns its refusal.
     pub async fn expelled(&self) -> Refusal {
         let mut expulsion = self.expulsion.subscribe();
         loop {

@@ -1,8 +1,9 @@
-//! Sends services' messages to other nodes: in batches, on one lasting channel to each.
+//! Sends services' messages to other nodes, in batches, on one long-lived channel to each node.
+//! Start at `Messenger::send`.
 //!
-//! A call costs a new stream and its negotiation, which a round of two dozen messages cannot
-//! afford. The state machines repeat whatever matters, so a message that cannot be sent is dropped.
-//! If the repeats go unanswered, the lane may be what has failed, so batches fall back to calls.
+//! A call needs a new stream and its negotiation, which is too slow for the two dozen messages of a
+//! round. Delivery is not guaranteed: the state machines repeat whatever matters. If the repeats go
+//! unanswered, the lane may have failed, so batches fall back to calls for a while.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -25,7 +26,7 @@ use crate::node::clock;
 
 /// A message is dropped while this many bytes wait for its node.
 const LANE_BACKLOG: usize = 8 << 20;
-/// Calls get less, since they share a connection with heartbeats.
+/// The same limit for calls. It is lower, since they share a connection with heartbeats.
 const CALL_BACKLOG: usize = 512 << 10;
 /// A lane counts as stuck when an unbroken series of messages has had no answer for this long.
 const STUCK_AFTER: Duration = Duration::from_millis(1_500);
@@ -34,14 +35,15 @@ const SERIES_GAP: Duration = Duration::from_secs(1);
 /// How long messages then go by call, before a new lane is tried.
 const FALLBACK_PERIOD: Duration = Duration::from_secs(30);
 const CALL_TIMEOUT: Duration = Duration::from_secs(2);
-/// With more than one, a message need not wait a round trip for the batch before it.
+/// Several calls may be in flight, so that a batch need not wait a round trip for the previous
+/// batch.
 const CONCURRENT_CALLS: usize = 3;
 
 pub struct Messenger {
     local: Arc<LocalNode>,
     network: Arc<Network>,
     links: Mutex<BTreeMap<NodeName, Link>>,
-    /// For the messages that never use a lane.
+    /// The links of `send_by_call`, which never use a lane.
     call_links: Mutex<BTreeMap<NodeName, Link>>,
 }
 
@@ -109,15 +111,16 @@ impl Messenger {
         self.enqueue(link, to, transport, message);
     }
 
-    /// Queues a message to go by call: on the connection that heartbeats use, whichever side opened
-    /// it.
+    /// Queues a message to go by call, on the connection that heartbeats use. That works whichever
+    /// side opened the connection.
     pub fn send_by_call(&self, to: &NodeName, message: &ServiceMessage) {
         let mut links = self.call_links.lock();
         let link = links.entry(to.clone()).or_default();
         self.enqueue(link, to, Transport::Calls { stuck: false }, message);
     }
 
-    /// Messages have arrived from that node. With `stuck`, it has had no answers by lane.
+    /// Records that messages have arrived from `node`. With `stuck`, that node has had no answers
+    /// by lane, so this side falls back to calls too.
     pub fn received_from(&self, node: &NodeName, stuck: bool) {
         let now = clock::now();
         let mut links = self.links.lock();
@@ -131,8 +134,8 @@ impl Messenger {
         }
     }
 
-    /// Closes the lanes to a node. One to a node that has moved or lost power looks open for many
-    /// minutes, and new ones are cheap, so this is done whenever there is doubt.
+    /// Closes the lanes to a node, whenever they are in doubt. A lane to a node that has moved or
+    /// lost power looks open for many minutes, and new lanes are cheap.
     pub fn drop_lanes(&self, node: &NodeName) {
         self.links.lock().remove(node);
         self.call_links.lock().remove(node);

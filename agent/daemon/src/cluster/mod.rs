@@ -1,7 +1,8 @@
 //! This agent's view of the cluster: who is in it, who is up, and what each node has announced.
 //!
-//! [`Cluster`] is only a set of parts. Each part owns its state, and is given the parts below it
-//! when it is built. News travels upwards through [`Observer`].
+//! [`Cluster`] only holds the parts, which each have a file here and own their state. A part is
+//! given the parts that it depends on when it is built. It notifies the parts and services that
+//! depend on it through [`Observer`].
 
 mod addresses;
 mod announcements;
@@ -70,7 +71,9 @@ use crate::node::state::StateDir;
 /// How long a stopping agent waits for its peers to hear that it is leaving.
 const LEAVE_TIMEOUT: Duration = Duration::from_millis(500);
 
+/// The parts of the cluster layer. Services use the public fields.
 pub struct Cluster {
+    /// This node's name and incarnation.
     pub node: NodeId,
     pub credential: Credential,
     pub events: Arc<EventLog>,
@@ -80,9 +83,12 @@ pub struct Cluster {
     pub summaries: Arc<Summaries>,
     pub records: Arc<Records>,
     pub drains: Arc<Drains>,
+    /// Exchanges announcements and records with peers.
     pub sync: Arc<FactSync>,
     pub heartbeats: Arc<Heartbeats>,
+    /// Calls other nodes, and opens channels to them.
     pub network: Arc<Network>,
+    /// Sends the services' small messages.
     pub messages: Arc<Messenger>,
     pub bandwidth: Arc<BandwidthMeter>,
     local: Arc<LocalNode>,
@@ -188,7 +194,7 @@ impl Cluster {
         tokio::spawn(revocation::enforce(local.clone()));
     }
 
-    /// Ticks whenever what a console shows may have changed.
+    /// Returns a receiver that is notified whenever what a console shows may have changed.
     pub fn changes(&self) -> watch::Receiver<()> {
         self.local.observers.changes()
     }

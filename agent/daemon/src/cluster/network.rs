@@ -1,8 +1,10 @@
-//! Calls other nodes and opens channels to them, by the best route: direct, reversed or relayed.
+//! Calls other nodes and opens channels to them, by the best route: direct, dialled back or
+//! relayed. Start at `Network::call` and `Network::open`.
 //!
-//! An agent that accepts a connection tries to dial its peer. If that fails, it asks the peer to
-//! dial whenever it needs a lane, and offers to be its relay. The peer announces the relays that
-//! it has taken, and through them any node can connect.
+//! An agent that accepts a connection tests whether it can dial its peer. If it cannot, the peer is
+//! behind NAT. The agent then asks the peer to dial back whenever it needs a lane, and offers to be
+//! its relay. The peer announces the relays that it has chosen, and any node can connect through
+//! them.
 
 use std::sync::Arc;
 use std::time::Duration as StdDuration;
@@ -50,7 +52,7 @@ impl Network {
         }
     }
 
-    /// The transport itself, which makes no connection that is missing.
+    /// The transport itself. Unlike `call`, it does not dial a node that is not connected.
     pub fn endpoint(&self) -> &Endpoint {
         &self.local.endpoint
     }
@@ -190,7 +192,7 @@ impl Network {
         attempts.any(std::future::ready).await;
     }
 
-    /// The routes through those of the node's relays that are not known to be failing.
+    /// The routes through the node's relays, except for relays that are known to be failing.
     fn relay_routes(&self, node: &NodeName) -> Vec<RelayRoute> {
         let is_usable = |relay: &NodeName| {
             *relay != self.local.id.name

@@ -7,7 +7,8 @@ use tokio::sync::watch;
 use zwerm_core::cluster::{HealthChange, NodeName, RecordKey, RecordVersion};
 use zwerm_proto::peer::Announcement;
 
-/// None of these hooks is called while the cluster holds a lock, so they may call back into it.
+/// Hooks for changes in the cluster. None is called while the cluster holds a lock, so a hook may
+/// call back into the cluster.
 pub trait Observer: Send + Sync {
     /// Brings the observer's own announcements up to date.
     fn announce(&self) {}
@@ -32,6 +33,7 @@ pub trait Observer: Send + Sync {
     }
 }
 
+/// The registered observers, and a signal for tasks that only need to know of any change.
 #[derive(Default)]
 pub struct Observers {
     registered: OnceLock<Vec<Arc<dyn Observer>>>,
@@ -39,7 +41,7 @@ pub struct Observers {
 }
 
 impl Observers {
-    /// Called once, when everything has been built. Until then, nobody is told anything.
+    /// Sets the observers, once everything has been built. No hook is called before that.
     pub fn register(&self, observers: Vec<Arc<dyn Observer>>) {
         self.registered.get_or_init(|| observers);
     }

@@ -27,14 +27,14 @@ struct State {
     dialable: BTreeMap<NodeName, bool>,
     /// The relays of each node that announces that it cannot be dialled.
     relays: BTreeMap<NodeName, Vec<NodeName>>,
-    /// The nodes that announced so earlier, and have not been dialled since. After a restart, a
-    /// node takes a while to find out again that it is behind NAT.
+    /// Nodes that announced relays earlier, and have not been dialled since. They still count as
+    /// behind NAT, since a restarted node takes a while to discover that again.
     formerly_relayed: BTreeSet<NodeName>,
 }
 
 impl Reachability {
-    /// Records the relays that a node has announced. `None` means that it thinks it can be dialled.
-    /// Returns whether that is a change.
+    /// Records the relays that a node has announced. `None` means that the node believes that it
+    /// can be dialled. Returns whether that is a change.
     pub fn set_relays(&self, node: &NodeName, relays: Option<Vec<NodeName>>) -> bool {
         let state = &mut *self.state.lock();
         let before = match relays.clone() {

@@ -1,4 +1,7 @@
 //! Writes and merges the cluster's records, spreads them, and reacts when they change.
+//!
+//! A *record* is a signed key-value entry that every agent stores, such as a roster entry, a graph
+//! or a drain. `Roster` holds the records. Services call `Records::write`.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

@@ -25,8 +25,9 @@ pub struct Relays {
     network: Arc<Network>,
     summaries: Arc<Summaries>,
     announcements: Arc<Announcements>,
-    /// A candidate that is connected has a task, which holds a reservation or waits for a slot.
+    /// Each connected candidate has a task, which holds a reservation or waits for a slot.
     candidates: Mutex<BTreeMap<NodeName, Option<AbortOnDropHandle<()>>>>,
+    /// One permit for each reservation that this node may hold.
     slots: Semaphore,
 }
 

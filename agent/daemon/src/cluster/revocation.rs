@@ -7,7 +7,7 @@ use zwerm_core::cluster::Duration;
 use super::local_node::LocalNode;
 use crate::node::clock;
 
-/// The pause before each sweep. The first one lets the command's answer and its record get out.
+/// The pause before each sweep. The first pause lets the command's answer and its record be sent.
 const SWEEP_INTERVAL: Duration = Duration::from_millis(400);
 /// Together, the sweeps outlast a handshake that began before the revocation arrived.
 const SWEEPS: usize = 15;
@@ -27,6 +27,7 @@ pub async fn enforce(local: Arc<LocalNode>) {
     }
 }
 
+/// Closes the lanes and connections of revoked peers, and stops this agent if it is revoked.
 fn sweep(local: &LocalNode) {
     let roster = &local.roster;
     local

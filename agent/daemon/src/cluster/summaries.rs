@@ -86,7 +86,7 @@ impl Summaries {
         true
     }
 
-    /// Remembers what outlasts a summary: the node's traffic, and how far its events have come.
+    /// Keeps two things from a node's summary: its traffic, and the number of its newest event.
     pub fn record(&self, node: &NodeId, summary: &NodeSummary) {
         if let Some(traffic) = &summary.traffic {
             self.record_traffic(node, traffic);

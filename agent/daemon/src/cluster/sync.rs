@@ -39,7 +39,7 @@ pub struct FactSync {
 }
 
 impl FactSync {
-    /// Takes in facts from gossip or a call. Those that are not news are ignored.
+    /// Merges facts from gossip or a call. Facts that are already known are ignored.
     pub fn learn(&self, facts: Facts) {
         self.records.merge(&facts.records);
         for announcement in facts.announcements {
@@ -55,8 +55,8 @@ impl FactSync {
         }
     }
 
-    /// Returns once a starting agent has the facts of every peer that it can reach. Until then,
-    /// it cannot tell a run with no other members from one that it has not heard about.
+    /// Returns once a starting agent has the facts of every peer that it can reach. Until then, a
+    /// run may look empty only because its members have not been heard of.
     pub async fn initial_sync(&self) {
         while clock::uptime() < INITIAL_SYNC_TIMEOUT && !self.has_synced_with_all() {
             clock::sleep(Duration::from_millis(10)).await;

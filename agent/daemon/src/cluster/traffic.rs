@@ -48,12 +48,14 @@ impl TrafficCounter {
 
 struct History {
     incarnation: Incarnation,
+    /// The totals in the node's last summary.
     last: Traffic,
     last_heard: Moment,
     throughput: Throughput,
 }
 
-/// Every agent keeps these, so that a console has them from the moment it opens.
+/// Each node's throughput over time. Every agent keeps all of them, so that a console has the
+/// history from the moment it opens.
 #[derive(Default)]
 pub struct ThroughputHistories {
     by_node: BTreeMap<NodeName, History>,

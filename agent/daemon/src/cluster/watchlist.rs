@@ -86,8 +86,8 @@ impl Watchlist {
         }
     }
 
-    /// Takes in which nodes `reporter` cannot reach. A node that this agent does not watch counts
-    /// as down once half of its watchers say so, long before its own summaries would expire.
+    /// Records which nodes `reporter` cannot reach. A node that this agent does not watch counts as
+    /// down once half of its watchers report it, long before its own summaries would expire.
     pub fn take_report(&self, reporter: &NodeName, unreachable: Vec<NodeName>) {
         // Only the nodes for which this report is the deciding one, so that each is declared once.
         let mut newly_down = unreachable.clone();

@@ -1,4 +1,4 @@
-//! The agent's monotonic clock, in the terms that the rules use.
+//! The agent's monotonic clock, as the `Moment` and `Duration` that the state machines take.
 
 use std::sync::LazyLock;
 use std::time::Instant;

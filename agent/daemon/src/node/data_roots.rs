@@ -1,4 +1,7 @@
 //! The folders under which commands may read and write files.
+//!
+//! A path from a command goes through `DataRoots::resolve`, which refuses any path that leads
+//! outside them.
 
 use std::path::{Component, Path, PathBuf};
 
@@ -8,7 +11,7 @@ use zwerm_proto::{Failure, FailureKind};
 
 #[derive(Clone)]
 pub struct DataRoots {
-    /// With every link resolved. There is at least one.
+    /// The roots, with symbolic links resolved. There is at least one.
     roots: Vec<PathBuf>,
 }
 
@@ -33,8 +36,8 @@ impl DataRoots {
         })
     }
 
-    /// Where a path in a command really leads. A relative one starts at the first root, and
-    /// `{node}` stands for the node's name. The file need not exist.
+    /// Resolves a path from a command, and fails unless it is under a root. A relative path starts
+    /// at the first root, and `{node}` stands for the node's name. The file need not exist.
     pub fn resolve(&self, given: &str, node: &NodeName) -> Result<PathBuf, Failure> {
         self.confine(
             &self.roots[0].join(given.replace("{node}", node.as_str())),
@@ -55,7 +58,7 @@ impl DataRoots {
         short.unwrap_or(path).display().to_string()
     }
 
-    /// As `resolve`, for a path that is absolute and meant as it is.
+    /// As `resolve`, for an absolute path in which `{node}` is not replaced.
     pub fn confine(&self, path: &Path, node: &NodeName) -> Result<PathBuf, Failure> {
         let real = path.ancestors().find_map(|ancestor| {
             let rest = path.strip_prefix(ancestor).ok()?;

@@ -10,6 +10,7 @@ use zwerm_proto::{Failure, FailureKind};
 /// The nice value of [`Priority::Low`].
 const LOW_NICENESS: i32 = 10;
 
+/// A bounded set of threads for one kind of disk work. Each piece of work gets a new thread.
 pub struct DiskThreads {
     free_threads: Semaphore,
     /// What the threads do, as a plural noun for an error message.

@@ -1,5 +1,5 @@
-//! What every HTTP port of the agent has: bounded connections, time limits, and no access for web
-//! pages.
+//! The HTTP server behind each of the agent's HTTP ports. `serve` bounds the connections and their
+//! time, and `check_not_from_web` lets a handler refuse requests from web pages.
 
 use std::io::Write;
 use std::net::IpAddr;
@@ -22,14 +22,14 @@ use tokio_io_timeout::TimeoutWriter;
 
 use super::local_users::Ends;
 
-/// From when a connection opens or falls idle until its next request's headers are complete.
+/// The time allowed for a request's headers, from when the connection opens or falls idle.
 const HEADER_LIMIT: Duration = Duration::from_secs(10);
 const MAX_HEADER_BYTES: usize = 32 << 10;
 /// A client that takes no byte of its response for this long is cut off.
 const WRITE_LIMIT: Duration = Duration::from_secs(20);
 /// How long the rest of a refused request is read and thrown away.
 const LINGER: Duration = Duration::from_secs(5);
-/// After a failed `accept`, which mostly means that the agent has no file descriptor left.
+/// The pause after a failed `accept`, which usually means that no file descriptor is left.
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
 
 /// Serves until it is dropped. Each connection holds one of `slots`, which several ports may share.
@@ -51,7 +51,7 @@ pub async fn serve(listener: TcpListener, routes: Router, slots: Arc<Semaphore>)
     }
 }
 
-/// Each request carries the connection's [`Ends`] as an extension.
+/// Serves one connection. Each request carries the connection's [`Ends`] as an extension.
 async fn serve_connection(stream: TcpStream, routes: Router) {
     let Ok(ends) = Ends::of(&stream) else {
         return;
@@ -94,9 +94,10 @@ fn refuse_connection(stream: TcpStream) {
     }
 }
 
-/// Refuses requests from web pages, on a port whose only protection is that it is on loopback. A
-/// browser on this machine would send it any page's requests: under the page's `Origin`, or after
-/// DNS rebinding, under its `Host`.
+/// Refuses requests from web pages, on a port whose only protection is that it is on loopback.
+///
+/// A browser on this machine can reach the port for any page. Such a request has the page's
+/// `Origin` or, after DNS rebinding, the page's `Host`.
 pub fn check_not_from_web(headers: &HeaderMap) -> Result<(), &'static str> {
     let mut hosts = headers.get_all(header::HOST).iter();
     if !hosts.all(|host| Authority::try_from(host.as_bytes()).is_ok_and(|a| is_local(a.host()))) {

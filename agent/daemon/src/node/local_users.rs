@@ -1,5 +1,5 @@
-//! Which users of this machine may use a loopback port that has no key: the same as may use the
-//! agent's socket.
+//! Decides which users of this machine may use a loopback port that has no key. They are the users
+//! who may use the agent's socket. Start at `LocalUsers::admit`.
 
 use std::ffi::CString;
 use std::net::SocketAddr;
@@ -70,8 +70,8 @@ impl LocalUsers {
     }
 }
 
-/// Whether the peer has that group. A container's user may be in no database, and have the group
-/// only as a process.
+/// Whether the peer's user or process is in that group. A container's user may be missing from the
+/// user database, so the process's own groups are checked too.
 fn is_in_group(peer: PeerSocket, group: u32) -> bool {
     let groups = groups_of_user(peer.uid).unwrap_or_default();
     groups.contains(&Gid::from_raw(group))

@@ -13,7 +13,7 @@ use tracing_subscriber::prelude::*;
 use zwerm_core::cluster::{clean, push_within};
 use zwerm_proto::console::{LogLevel, LogLine};
 
-/// For each level, so that debug lines never push out an error.
+/// The lines kept in memory for each level, so that debug lines never push out an error.
 const MAX_LINES: usize = 500;
 
 /// How many lines a level has had, and the latest of them, each with its sequence number among all
@@ -46,6 +46,7 @@ pub fn start(level: Level) {
         .init();
 }
 
+/// A tracing layer that keeps the latest lines in `LINES`.
 struct MemoryLayer;
 
 impl<S: Subscriber> tracing_subscriber::Layer<S> for MemoryLayer {

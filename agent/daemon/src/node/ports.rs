@@ -25,7 +25,8 @@ pub async fn listen(address: &str, setting: &str) -> Result<TcpListener, Failure
         })
 }
 
-/// With no address, on all that the machine has: IPv4, and IPv6 if there is any.
+/// Opens the agent's main port. With no address, it listens on all of the machine's IPv4 addresses,
+/// and on IPv6 if that is available.
 pub async fn listen_for_agents(address: Option<&str>) -> Result<TcpListener, Failure> {
     let setting = "--listen HOST:PORT";
     match address {

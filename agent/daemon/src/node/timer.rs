@@ -14,8 +14,8 @@ pub struct Timer {
 }
 
 impl Timer {
-    /// Brings the deadline forward. A later one is ignored: the machine sets it again at the
-    /// expiry.
+    /// Brings the deadline forward. A later deadline is ignored, since the state machine gives it
+    /// again when the timer expires.
     pub fn set(&self, deadline: Moment) {
         let current = &mut *self.deadline.lock();
         if current.is_none_or(|current| deadline < current) {

@@ -12,7 +12,7 @@ mod training;
 
 use self::framework::{Context, Services};
 
-/// Starts every service. One that needs another is given it here, as a trait of
+/// Starts every service. A service that needs another is given it here, as a trait of
 /// [`framework::handles`].
 ///
 /// A request goes to the first service in the list that takes it. Sharing comes before averaging,

@@ -1,4 +1,5 @@
-//! What a watching console is sent: the cluster's state as it changes, and every node's events.
+//! Sends a watching console the cluster's state as it changes, and every node's events. Start at
+//! `run`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -19,7 +20,7 @@ use crate::node::clock;
 /// The least and the most time between two updates of the cluster's state.
 const MIN_INTERVAL: Duration = Duration::from_millis(100);
 const MAX_INTERVAL: Duration = Duration::from_millis(500);
-/// A large cluster is always changing, so updates are at least this far apart for each node.
+/// A large cluster is always changing, so the pause between updates is this times its nodes.
 const SECONDS_PER_NODE: f64 = 0.0005;
 const FETCH_TIMEOUT: StdDuration = StdDuration::from_secs(1);
 const CONCURRENT_FETCHES: usize = 64;
@@ -84,7 +85,7 @@ async fn follow_state(
 }
 
 /// Sends new events as they come. The first update is sent even if it is empty, so that the console
-/// knows that it has the past.
+/// knows that the earlier events have been loaded.
 async fn follow_events(cluster: &Cluster, updates: &mpsc::Sender<Update>) -> Option<()> {
     let mut changes = cluster.changes();
     let mut cursor = EventCursor::default();
@@ -136,8 +137,8 @@ impl EventCursor {
         events.split_off(events.len().saturating_sub(MAX_EVENTS))
     }
 
-    /// Whom to ask for a node's events: the node itself if it has new ones. If it is down, its
-    /// replicas are asked, once.
+    /// The nodes to ask for the events of `node`. That is the node itself if it is up and has new
+    /// events. If it is down, its replicas are asked, but only once.
     fn sources(&mut self, cluster: &Cluster, node: &NodeName, after: u64) -> Vec<NodeName> {
         match cluster.health.of(node).map(|health| health.state) {
             Some(NodeState::Up) => {
@@ -181,7 +182,7 @@ async fn fetch(
     by_sequence.into_values().collect()
 }
 
-/// Asks `source` for the events of `node`. It gives none if the call fails.
+/// Asks `source` for the events of `node`. Returns no events if the call fails.
 async fn ask(
     cluster: &Cluster,
     source: &NodeName,

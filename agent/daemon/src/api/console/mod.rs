@@ -1,6 +1,7 @@
-//! Serves one console: it sends the cluster's state and events, and takes commands.
+//! Serves one console's connection: `feed` sends it the cluster's state and events, and `requests`
+//! answers its commands.
 //!
-//! Each console has its own tasks and a bounded queue, so a slow one only gets fewer updates.
+//! Each console has its own tasks and a bounded queue, so a slow console only gets fewer updates.
 
 mod feed;
 mod requests;
@@ -17,7 +18,7 @@ use zwerm_proto::frame::Encoding;
 pub use self::requests::Origin;
 use super::Api;
 
-/// Further consoles are disconnected, and try another agent.
+/// Limits the connected consoles. Any further console is disconnected, and tries another agent.
 static CONSOLES: Semaphore = Semaphore::const_new(256);
 /// The most commands of one console that are under way. The next is not read until one ends.
 const MAX_COMMANDS: usize = 256;

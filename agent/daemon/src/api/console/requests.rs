@@ -1,4 +1,5 @@
-//! Answers a console's commands and queries. One for another node is forwarded to its agent.
+//! Answers a console's commands and queries. A request for another node is forwarded to that node's
+//! agent.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -122,8 +123,8 @@ async fn forward(cluster: &Cluster, to: &NodeName, signed: Signed) -> CommandRes
     }
 }
 
-/// Acts as a console of that node, and copies its updates. That lasts until the real console
-/// disconnects, which it does when the answer ends or falls silent.
+/// Connects to node `to` as a console, sends it the request, and relays its updates. This lasts
+/// until the real console disconnects, which it does when the answer ends or falls silent.
 async fn forward_stream(
     cluster: &Cluster,
     to: &NodeName,

@@ -1,4 +1,7 @@
-//! Admission: decides which peers may connect, and words the refusal of the others.
+//! The admission policy: decides which peers may connect, and why the others are refused.
+//!
+//! The network calls `Gate::admit` in every handshake, after it has verified the peer's certificate
+//! chain.
 
 use zwerm_core::cluster::{Duration, Level, NodeName};
 use zwerm_net::{Direction, Ends, Gate, Identity, Peer};
@@ -32,8 +35,9 @@ impl Roster {
         self.check_welcome(&person_key(identity), identity)
     }
 
-    /// Connected nodes that are revoked, or whose name the roster has given to another key, after
-    /// two agents admitted two keys under it.
+    /// The connected nodes that must be disconnected: they are revoked, or the roster has given
+    /// their name to another key. The latter happens when two agents admit different keys under one
+    /// name.
     pub fn unwelcome(&self) -> Vec<NodeName> {
         let connected = self.connected.lock().clone();
         let has_lost_name = |peer: &Peer| {
@@ -53,7 +57,7 @@ impl Roster {
         self.claims.lock().remove(node);
     }
 
-    /// A key in the roster stays welcome. Any other needs an invitation that is still open.
+    /// Accepts a key that is in the roster. A new key needs an invitation that is still open.
     fn check_welcome(&self, key: &str, identity: &Identity) -> Result<(), Refusal> {
         match self.entry(key) {
             Some(entry) if entry.key == identity.key => Ok(()),
@@ -62,7 +66,7 @@ impl Roster {
         }
     }
 
-    /// A closed invitation counts as expired, since it too leaves alone those who are in.
+    /// Refuses a closed invitation. It is reported as expired, since both affect only newcomers.
     fn check_not_closed(&self, identity: &Identity) -> Result<(), Refusal> {
         let key = format!("{CLOSED}{}", identity.invitation);
         match self.records.lock().get(&key) {
@@ -73,8 +77,9 @@ impl Roster {
         }
     }
 
-    /// Whether a member that we know has admitted the peer while we were away, or we ourselves
-    /// have before our records were lost.
+    /// Whether the peer shows a roster record of its own admission, signed by a known member or by
+    /// this agent. That covers peers admitted while this agent was away, or before it lost its
+    /// records.
     fn is_vouched_for(&self, peer: &Peer) -> bool {
         let admission = peer
             .agent
@@ -149,6 +154,8 @@ impl Gate for Roster {
         }
     }
 
+    /// Refuses a peer that is revoked, that has a running agent's key, or that is new and has an
+    /// expired invitation or a name that is taken.
     fn admit(&self, peer: &Peer) -> Result<(), Refusal> {
         if peer.agent.is_none() {
             self.check_not_rebuilding()?;

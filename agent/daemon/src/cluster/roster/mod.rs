@@ -1,5 +1,8 @@
-//! The cluster's signed records as this agent holds them, and the roster among them: the nodes and
-//! people who have been admitted. It also knows which nodes are connected.
+//! Holds this agent's copy of the cluster's signed records, and tracks which nodes are connected.
+//!
+//! The *roster* is the part of the records that lists the admitted nodes and people. `gate` decides
+//! admissions from it, and `storage` keeps the records on disk. A deleted record remains as a
+//! *tombstone*: its key with no value.
 
 mod gate;
 mod storage;
@@ -25,17 +28,18 @@ use zwerm_proto::roster::{Holders, Revocation};
 use crate::node::events::EventLog;
 use crate::node::state::{RECORDS_FILE, StateDir, StateFile};
 
-/// The record `revoked/KEY` holds the operator's own signed command, so no node can make one up.
-/// It has no tombstone, so none can take one back.
+/// The prefix of a revocation's record, `revoked/KEY`. It holds the operator's own signed command,
+/// so no node can forge a revocation. Tombstones are not accepted, so no node can undo it.
 pub const REVOKED: &str = "revoked/";
-/// A revoked member could come back with a new key, so `closed/INVITATION` shuts its token to
-/// newcomers.
+/// The prefix of the record `closed/INVITATION`, which stops a token from admitting newcomers. A
+/// revoked member could otherwise rejoin with a new key.
 pub const CLOSED: &str = "closed/";
 const ROSTER: &str = "roster/";
 const NODES: &str = "roster/node/";
 
 pub struct Roster {
     credential: Credential,
+    /// How this agent describes itself in handshakes.
     hello: AgentHello,
     events: Arc<EventLog>,
     records: Mutex<RecordSet>,
@@ -47,6 +51,7 @@ pub struct Roster {
     connected: Mutex<BTreeMap<NodeName, Arc<Peer>>>,
     /// Names that a key has just been admitted under, and that the roster may not have yet.
     claims: Mutex<BTreeMap<NodeName, NameClaim>>,
+    /// The kind and time of the last refusal that was logged.
     last_refusal: Mutex<Option<(RefusalKind, Moment)>>,
 }
 
@@ -56,12 +61,12 @@ struct NameClaim {
     made: Moment,
 }
 
-/// A node is filed under its name, which no other key may then take.
+/// The record key of a node. It holds the node's name, so two nodes cannot share a name.
 pub fn node_key(name: &NodeName) -> RecordKey {
     format!("{NODES}{name}")
 }
 
-/// People may share a name.
+/// The record key of a person. It holds the public key, since people may share a name.
 fn person_key(identity: &Identity) -> RecordKey {
     format!("roster/person/{}", identity.key)
 }
@@ -179,7 +184,7 @@ impl Roster {
         self.write(key, Some(Cbor.encode(&entry_for(identity))))
     }
 
-    /// Returns the new record, unless there is no room for it.
+    /// Signs and merges a record in memory. Returns it, unless there is no room for it.
     fn write(&self, key: RecordKey, value: Option<Vec<u8>>) -> Option<ByteBuf> {
         let signed = self.sign(key, value);
         self.merge(&signed).then(|| signed.into())
@@ -230,7 +235,7 @@ impl Roster {
         (records.get(&node_key(node))).is_some_and(|record| !self.is_current(record))
     }
 
-    /// The names of those that were forgotten or revoked, and that no other has taken since.
+    /// The names of forgotten or revoked nodes, unless a new node has taken the name since.
     pub fn former_nodes(&self) -> Vec<NodeName> {
         let former = self.records_under(NODES, |record| !self.is_current(record));
         former.iter().filter_map(node_of).collect()

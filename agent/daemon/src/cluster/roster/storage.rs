@@ -53,7 +53,8 @@ impl Roster {
         self.file.report_rebuilding(Some(cause));
     }
 
-    /// An empty file that shows that there have been records, so that their loss is noticed.
+    /// The path of an empty file that exists once records have been saved. By it, a lost records
+    /// file is told apart from a first start.
     fn marker(&self) -> PathBuf {
         self.file.path().with_extension("expected")
     }
@@ -113,8 +114,8 @@ impl Roster {
         }
     }
 
-    /// The file's contents, with a new record added. Of two records under one key, loading keeps
-    /// the newer.
+    /// The file's contents, with `new` added. If two records have the same key, loading keeps the
+    /// newer.
     fn contents_with(&self, new: Option<&Vec<u8>>) -> RecordsFile {
         let records = self.records.lock();
         let signed = records.iter().map(|record| &record.signed).chain(new);

@@ -1,4 +1,4 @@
-//! Events on disk, a line each, written by a thread of their own and within a size.
+//! Appends events to a file of JSON lines, on a thread of its own, and rotates the file by size.
 
 use std::fs::{self, OpenOptions};
 use std::io::{self, Write};
@@ -14,16 +14,16 @@ use zwerm_local::files;
 use super::IN_MEMORY;
 use crate::node::state::{FORMAT, Versioned};
 
-/// At this size the file replaces its one predecessor.
+/// At this size the file is renamed to `*.old.jsonl`, which replaces the previous old file.
 const LIMIT: u64 = 2 << 20;
 
 pub struct EventFile {
-    /// If the disk falls too far behind, an event is kept in memory only.
+    /// The writer's queue and thread, until `close`. An event is not written if the queue is full.
     writer: Mutex<Option<(SyncSender<Event>, JoinHandle<()>)>>,
 }
 
 impl EventFile {
-    /// Returns the events that it holds too, oldest first.
+    /// Starts the writer. Also returns the events that are already on disk, oldest first.
     pub fn open(folder: &Path, name: &str) -> (Self, Vec<Event>) {
         let path = folder.join(name).with_extension("jsonl");
         let earlier = [predecessor(&path), path.clone()];
@@ -40,7 +40,7 @@ impl EventFile {
         }
     }
 
-    /// Returns when all is written.
+    /// Stops the writer, and waits until it has written its queue.
     pub fn close(&self) {
         let writer = self.writer.lock().take();
         if let Some((sender, thread)) = writer {
@@ -54,7 +54,7 @@ fn predecessor(path: &Path) -> PathBuf {
     path.with_extension("old.jsonl")
 }
 
-/// A line that a crash cut short is passed over.
+/// Reads a file's events. A line that a crash cut short is skipped.
 fn read(path: &Path) -> Vec<Event> {
     let bytes = fs::read(path).unwrap_or_default();
     let lines = bytes.split(|&byte| byte == b'\n');

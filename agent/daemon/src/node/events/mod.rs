@@ -1,4 +1,7 @@
 //! The event log: the latest events in memory for consoles, and more of them on disk.
+//!
+//! An event is something that an operator should see, such as a node going down. Start at
+//! `EventLog::log`.
 
 mod file;
 mod replicas;
@@ -20,6 +23,7 @@ pub struct EventLog {
     recent: Mutex<VecDeque<Event>>,
     file: EventFile,
     logged: watch::Sender<()>,
+    /// This agent's copies of other nodes' events.
     pub replicas: Replicas,
 }
 
@@ -73,7 +77,7 @@ impl EventLog {
         self.logged.send_replace(());
     }
 
-    /// Ticks with each event.
+    /// Returns a receiver that is notified of each new event.
     pub fn subscribe(&self) -> watch::Receiver<()> {
         self.logged.subscribe()
     }

@@ -1,4 +1,5 @@
-//! The replicas that this agent keeps of other nodes' events.
+//! The copies that this agent keeps of other nodes' events, so that a console can still read them
+//! after such a node has gone down.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::path::Path;

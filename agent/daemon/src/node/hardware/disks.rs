@@ -1,4 +1,4 @@
-//! The room on the disk that holds one folder, and how fast it goes.
+//! Samples the free space of the disk that holds a folder, and how fast that disk fills.
 
 use std::collections::VecDeque;
 use std::path::Path;
@@ -11,8 +11,8 @@ use super::INTERVAL;
 /// Half a minute of samples.
 const WINDOW: usize = 16;
 
-/// Reports the room on the folder's disk for ever. The figures are statvfs's, since sysinfo counts
-/// no inodes, and would look at every mount.
+/// Reports the disk's free space at each interval, and never returns. It uses statvfs, since
+/// sysinfo counts no inodes, and would touch every mount.
 pub fn sample(folder: &Path, report: &dyn Fn(Disk)) {
     let mount = mount_point(folder).unwrap_or_else(|| folder.display().to_string());
     let mut frees = VecDeque::new();
@@ -43,8 +43,8 @@ fn mount_point(folder: &Path) -> Option<String> {
     Some(nearest.display().to_string())
 }
 
-/// How fast the disk fills, in bytes a second. It takes the slowest third of the window, so that
-/// one burst forecasts nothing.
+/// How fast the disk fills, in bytes a second. It takes the slowest third of the window, so that a
+/// single burst of writes is not reported as a trend.
 fn fill_rate(frees: &VecDeque<u64>) -> Option<u64> {
     const THIRD: usize = (WINDOW - 1) / 3;
     let taken = |at: usize| Some(frees.get(at)?.saturating_sub(*frees.get(at + THIRD)?));

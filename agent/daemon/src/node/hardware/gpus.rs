@@ -1,4 +1,4 @@
-//! The GPUs, as NVIDIA's management library shows them.
+//! Samples the GPUs' load, memory, temperature and errors through NVIDIA's NVML. Start at `sample`.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -14,9 +14,11 @@ use zwerm_core::cluster::{Gpu, Gpus, push_within};
 
 use super::INTERVAL;
 
-/// A driver that is not there is looked for again after this many intervals.
+/// After this many intervals, NVML is opened again: if it failed, or if the node is drained.
 const RETRY_INTERVALS: usize = 30;
+/// How long a GPU is still reported as throttled after it last was.
 const THROTTLE_MEMORY: Duration = Duration::from_secs(60);
+/// How long an error code of the driver stays in the readings.
 const XID_MEMORY: Duration = Duration::from_secs(3_600);
 const MAX_XIDS: usize = 8;
 const MAX_GPUS: u32 = 64;
@@ -30,8 +32,10 @@ struct GpuHistory {
     xids: VecDeque<(u64, Instant)>,
 }
 
-/// Reports readings of the GPUs for ever. A GPU cannot be reset while a process has the library
-/// open. So on a drained node it is open only for a moment, once in [`RETRY_INTERVALS`].
+/// Reports readings of the GPUs, and never returns.
+///
+/// A GPU cannot be reset while a process has NVML open. So on a drained node, NVML is opened only
+/// briefly, once in [`RETRY_INTERVALS`].
 pub fn sample(drained: &watch::Receiver<bool>, report: &dyn Fn(Option<Gpus>)) {
     let mut histories = Vec::new();
     loop {
@@ -119,8 +123,7 @@ impl GpuHistory {
         self.xids.retain(|(_, at)| at.elapsed() < XID_MEMORY);
     }
 
-    /// Takes one reading of a GPU. One that cannot be read keeps the name and UUID that it last
-    /// had.
+    /// Takes one reading of a GPU. A GPU that cannot be read keeps its last name and UUID.
     fn read(&mut self, nvml: &Nvml, index: u32) -> Gpu {
         let mut gpu = Gpu {
             index,

@@ -1,5 +1,7 @@
-//! Readings of this machine. A disk or a driver may hang, so each source has a thread of its own,
-//! and the agent only ever takes what they last found.
+//! Samples this machine's CPU, memory, network, disks and GPUs, for the node's summary.
+//!
+//! A disk or a driver may hang, so each source has a thread of its own. `Hardware::latest` only
+//! reads their last results, and never blocks on a source.
 
 mod disks;
 mod gpus;
@@ -54,8 +56,8 @@ pub struct Hardware {
 }
 
 impl Hardware {
-    /// `folders` are those whose disks are watched, the state folder first. `drained` says whether
-    /// this node is drained.
+    /// Starts the sampling threads. The disks of `folders` are watched, and the first must be the
+    /// state folder. `drained` says whether this node is drained.
     pub fn start(
         folders: impl IntoIterator<Item = PathBuf>,
         drained: watch::Receiver<bool>,

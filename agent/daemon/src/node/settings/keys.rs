@@ -9,7 +9,8 @@ use super::values::{between, group, lanes, list_of, parsed, path, span, text};
 
 type Setter = fn(&mut Settings, &Value) -> Result<(), String>;
 
-/// Every key. `docs/agent.md` describes each.
+/// Every key, with the function that parses its value into the settings. `docs/agent.md` describes
+/// each.
 pub const KEYS: [(&str, Setter); 27] = [
     ("name", |s, v| parsed(v).map(|name| s.name = Some(name))),
     ("state_dir", |s, v| {
@@ -99,7 +100,7 @@ pub const KEYS: [(&str, Setter); 27] = [
 ];
 
 /// The key that an environment variable sets, if any. Other programs have `ZWERM_*` variables too,
-/// so only one that is nearly a key's is an error.
+/// so an unknown variable is an error only if it is one typo away from a setting.
 pub fn key_of_variable(name: &str) -> Result<Option<&'static str>, Failure> {
     if !name.starts_with("ZWERM_") {
         return Ok(None);
@@ -118,8 +119,8 @@ pub fn key_of_variable(name: &str) -> Result<Option<&'static str>, Failure> {
     }
 }
 
-/// The known key that is most like `key`. A key in the wrong table is as common a slip as a wrong
-/// letter, so last words are compared too.
+/// The known key that is most like `key`, for an error's hint. The parts after the last dot are
+/// compared too, since a key is often put in the wrong table.
 pub fn nearest(key: &str) -> &'static str {
     let last = |key: &str| key.rsplit('.').next().unwrap_or(key).to_lowercase();
     let likeness = |known: &str| {

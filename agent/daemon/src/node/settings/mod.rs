@@ -1,4 +1,5 @@
-//! Settings: from flags, then `ZWERM_*` variables, then TOML, then the defaults.
+//! The agent's settings. Flags override `ZWERM_*` variables, which override the TOML file and the
+//! defaults. Start at `Settings::load`.
 
 mod keys;
 mod values;
@@ -15,26 +16,33 @@ use zwerm_proto::{Failure, FailureKind};
 
 use self::keys::{KEYS, key_of_variable, nearest};
 
+/// The value of every setting. `keys::KEYS` says which key sets each field.
 pub struct Settings {
     pub name: Option<NodeName>,
     pub state_dir: Option<PathBuf>,
     pub listen: Option<String>,
+    /// The address that other nodes should dial.
     pub advertise: Option<String>,
+    /// The invitation's token, for the first start.
     pub join: Option<String>,
     pub data_roots: Vec<PathBuf>,
-    /// How many dataset jobs may run at once, and how many more may wait.
+    /// How many dataset jobs may run at once.
     pub data_jobs: usize,
+    /// How many more dataset jobs may wait.
     pub data_queue: usize,
     pub checkpoints_dir: Option<PathBuf>,
-    /// How many checkpoints of a run this node keeps, and on how many nodes the newest should be.
+    /// How many checkpoints of a run this node keeps.
     pub checkpoints_keep: usize,
+    /// On how many nodes a run's newest checkpoint should be.
     pub checkpoints_copies: usize,
+    /// The Unix group whose members may use the agent's socket.
     pub socket_group: Option<u32>,
     pub log_level: tracing::Level,
-    /// For encryption and arithmetic.
+    /// The number of bulk threads, which do encryption and arithmetic.
     pub threads: usize,
+    /// Bulk lanes drop TLS after admission, if the peer has this setting too.
     pub plain_lanes: bool,
-    /// In bytes a second, in place of a measurement.
+    /// The link's rate in bytes a second, in place of a measurement.
     pub bandwidth: Option<u64>,
     pub detector: DetectorConfig,
     /// The runs for which the agent is an auxiliary member.
@@ -42,11 +50,11 @@ pub struct Settings {
     pub averaging: averaging::Config,
     /// Where `zwerm-torch` is, if not in a usual place.
     pub worker: Option<PathBuf>,
-    /// For the requests that enter here: how many may wait for each model, and the bytes of hops'
-    /// inputs that are kept for all.
+    /// How many of the requests that enter at this node may wait for each model.
     pub serving_queue: usize,
+    /// The most bytes of hops' inputs that this node keeps, over all requests, to replay them.
     pub replay_memory: u64,
-    /// Where Prometheus can scrape it.
+    /// The address of the Prometheus endpoint.
     pub metrics: Option<String>,
 }
 

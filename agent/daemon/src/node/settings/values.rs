@@ -1,4 +1,4 @@
-//! Reading one value of a setting, from the file or from text. An error is its cause, in words.
+//! Parsers for one setting's value, which is TOML or text. An error is a message for the user.
 
 use std::fmt::Display;
 use std::path::PathBuf;
@@ -48,7 +48,7 @@ pub fn path(text: &str) -> Result<PathBuf, String> {
     std::path::absolute(expanded).map_err(|error| error.to_string())
 }
 
-/// A list, or one text with commas in it.
+/// Reads a TOML list, or a comma-separated string.
 pub fn list_of<T>(
     value: &Value,
     read: impl Fn(&str) -> Result<T, String>,

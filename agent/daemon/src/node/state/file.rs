@@ -33,16 +33,17 @@ pub struct StateFile {
     path: PathBuf,
     /// What the agent loses if this file is damaged, in words for a finding.
     loss: &'static str,
-    /// Held from taking the contents until they are written, so that older never replace newer.
+    /// Held from reading the contents until they are written, so that writes cannot be reordered.
     writing: Mutex<()>,
     /// Wakes [`StateFile::keep_saved`].
     dirty: Notify,
 }
 
+/// The result of reading a state file.
 pub enum Reading<T> {
     Missing,
     Valid(T),
-    /// With what is wrong.
+    /// Holds the cause.
     Damaged(String),
 }
 
@@ -68,8 +69,8 @@ impl StateFile {
         &self.path
     }
 
-    /// Reads and checks the file. One of a later format is an error, since writing over it would
-    /// lose what it holds.
+    /// Reads and checks the file. A later format is an error, since overwriting such a file would
+    /// lose data.
     pub fn read<T: DeserializeOwned>(&self) -> Result<Reading<T>> {
         let path = self.path.display();
         let bytes = match fs::read(&self.path) {
@@ -122,7 +123,7 @@ impl StateFile {
         Ok(())
     }
 
-    /// Reports that the file is being rebuilt, for that cause. With `None`, that is over.
+    /// Reports that the file is being rebuilt, with the cause. `None` clears the report.
     pub fn report_rebuilding(&self, text: Option<&str>) {
         let text = text.map(str::to_owned);
         (self.folder).set_fault(&self.path, StateFaultKind::Rebuilding, text);
@@ -133,8 +134,8 @@ impl StateFile {
         self.save_then(contents, || ())
     }
 
-    /// As `save`, for contents that hold a change which `apply` then makes in memory. If the write
-    /// fails, nothing has changed.
+    /// Writes `contents`, and calls `apply` only if that succeeds. Callers put a change in
+    /// `contents`, and make it in memory in `apply`, so a failed write changes nothing.
     pub fn save_then<T: Serialize, Applied>(
         &self,
         contents: impl FnOnce() -> T,
@@ -162,7 +163,7 @@ impl StateFile {
             .hint("make room on that disk, or mend it, and give the command again"))
     }
 
-    /// For a change that no command waits for. `keep_saved` writes it.
+    /// Has `keep_saved` write the file in the background, for a change that no command waits for.
     pub fn save_soon(&self) {
         self.dirty.notify_one();
     }
@@ -191,7 +192,8 @@ fn checksum_suffix(unclosed: &[u8]) -> String {
     format!("{CHECKSUM}{:016x}\"}}", xxh3_64(unclosed))
 }
 
-/// A file without a checksum passes, as format 1 and an edit by hand have none.
+/// Verifies the file's checksum. A file without a checksum passes: it predates checksums, or was
+/// edited by hand.
 fn matches_checksum(bytes: &[u8]) -> bool {
     let (unclosed, end) = bytes.split_at(bytes.len().saturating_sub(checksum_suffix(b"").len()));
     !end.starts_with(CHECKSUM.as_bytes()) || end == checksum_suffix(unclosed).as_bytes()

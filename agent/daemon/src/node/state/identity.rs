@@ -16,7 +16,8 @@ use zwerm_proto::{Failure, FailureKind};
 use super::{RECORDS_FILE, Reading, StateDir, StateFile};
 
 const IDENTITY: &str = "identity.json";
-/// On a full disk, a start is counted in the name of an empty file, which takes no room.
+/// The prefix of an empty file whose name holds the incarnation. It is used if the disk is too full
+/// to rewrite the identity file.
 const COUNTER: &str = "incarnation-";
 
 #[derive(Serialize, Deserialize)]
@@ -26,7 +27,8 @@ struct IdentityFile {
 }
 
 impl StateDir {
-    /// This node's credential, made from `token` if it has none, and the number of this start.
+    /// Returns this node's credential and its new incarnation, once both are on disk. At the first
+    /// start, the credential is made from `token`.
     pub fn identity(
         self: &Arc<Self>,
         name: Option<&NodeName>,

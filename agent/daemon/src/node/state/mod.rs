@@ -27,6 +27,7 @@ pub const RECORDS_FILE: &str = "records.json";
 /// How often a write that has failed is tried again.
 const RETRY: Duration = Duration::from_secs(1);
 
+/// A file's contents, with the version of its format.
 #[derive(Serialize, Deserialize)]
 pub struct Versioned<T> {
     pub version: u32,

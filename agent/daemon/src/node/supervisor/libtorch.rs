@@ -1,4 +1,4 @@
-//! The libtorch that an installed agent fetches for its worker.
+//! Downloads libtorch from PyPI for `zwermd fetch-libtorch`, and finds it again for the worker.
 
 use std::ffi::OsString;
 use std::fs::{self, File};
@@ -32,8 +32,8 @@ impl Build {
         }
     }
 
-    /// Where this build is kept. The folder exists only once it is whole. Releases that need
-    /// different versions keep one each.
+    /// Where this build is kept. The folder exists only once it is complete, and its name includes
+    /// torch's version.
     fn folder(self) -> Option<PathBuf> {
         let version = CPU.lines().find_map(|line| line.strip_prefix("torch=="))?;
         let kind = match self {
@@ -44,7 +44,8 @@ impl Build {
     }
 }
 
-/// For a worker's `LD_LIBRARY_PATH`, if libtorch has been fetched. The user's own comes first.
+/// The `LD_LIBRARY_PATH` for a worker, if libtorch has been fetched. The user's own entries come
+/// first.
 pub fn library_path() -> Option<OsString> {
     let fetched = [Build::Cuda, Build::Cpu]
         .into_iter()

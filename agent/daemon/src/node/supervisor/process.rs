@@ -24,8 +24,8 @@ pub struct Spec {
     pub args: Vec<OsString>,
     /// Added to the agent's own environment.
     pub env: Vec<(&'static str, OsString)>,
-    /// Its standard input, in place of a pipe. Either ends with the agent, and so tells the
-    /// process to exit.
+    /// The process's standard input, in place of a pipe. The socket or the pipe closes when the
+    /// agent exits, which tells the process to exit too.
     pub socket: Option<OwnedFd>,
     /// Standard error is always captured. Standard output is otherwise shared with the agent, so
     /// that whoever waits for the end of the agent's output waits for its children too.
@@ -68,7 +68,7 @@ impl ChildProcess {
         self.child.id()
     }
 
-    /// `None` at the end of its output. This is cancel safe.
+    /// Returns the next line of output, or `None` at its end. This is cancel safe.
     pub async fn next_line(&mut self) -> Option<String> {
         let room = MAX_LINE.saturating_sub(self.partial_line.len() as u64);
         let mut limited = (&mut self.output).take(room);
@@ -80,7 +80,7 @@ impl ChildProcess {
         (!line.is_empty()).then(|| clean(String::from_utf8_lossy(&line).trim_end()))
     }
 
-    /// Asks the process to save its work and exit.
+    /// Closes standard input, which asks the process to save its work and exit.
     pub fn close_input(&mut self) {
         self.child.stdin = None;
     }

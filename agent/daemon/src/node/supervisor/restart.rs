@@ -11,7 +11,7 @@ const MAX_CRASHES: u32 = 5;
 const STABLE_AFTER: Duration = Duration::from_secs(30);
 const FIRST_BACKOFF: Duration = Duration::from_millis(250);
 
-/// Work that is done by a child process, and can be taken up by a new one.
+/// Work that a child process does, and that a new process can continue after a crash.
 pub trait Supervised {
     type Output;
 
@@ -29,16 +29,16 @@ pub trait Supervised {
 pub enum Exit<T> {
     /// The work is done, or has failed in a way that a restart would not change.
     Final(T),
-    /// With the cause.
+    /// The process may be restarted. Holds the cause.
     Crashed(String),
 }
 
 /// How the supervision ended.
 pub enum Ending<T> {
     Final(T),
-    /// It crashed too often. With the last cause.
+    /// The process crashed too often. Holds the last cause.
     GaveUp(String),
-    /// It was stopped during a backoff.
+    /// The stop token was cancelled during a backoff.
     Stopped,
 }
 

@@ -19,14 +19,16 @@ pub struct Caller {
 
 type Run<T> = Box<dyn FnOnce() -> T + Send>;
 
+/// A command that a service has accepted but not started, with the conditions for running it.
 pub struct Handler {
     pub execution: Execution,
     /// Why the command may not come by the local socket, which commands its own node alone.
     pub beyond_this_node: Option<String>,
-    /// A drained node refuses it.
+    /// A drained node refuses the command.
     pub is_refused_when_drained: bool,
 }
 
+/// Where a command runs. The constructors of `Handler` describe each kind.
 pub enum Execution {
     Immediate(Run<CommandResult>),
     Blocking {
@@ -59,6 +61,7 @@ impl Handler {
         Self::new(Execution::Blocking { paths, run })
     }
 
+    /// For a command that waits without blocking a thread.
     pub fn future(run: impl Future<Output = CommandResult> + Send + 'static) -> Self {
         Self::new(Execution::Async(run.boxed()))
     }

@@ -1,4 +1,4 @@
-//! What a service is given when it starts. It keeps only the handles that it needs.
+//! What a service is given when it starts. Each service keeps only the handles that it needs.
 
 use std::sync::Arc;
 

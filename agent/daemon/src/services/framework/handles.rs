@@ -1,5 +1,5 @@
-//! What one service needs from another, as traits. Neither imports the other: `services::start`
-//! gives the provider to its user.
+//! What one service needs from another, as traits. Services never import each other:
+//! `services::start` passes each provider to the service that uses it.
 
 use std::sync::Arc;
 
@@ -11,18 +11,18 @@ use zwerm_core::cluster::{Duration, MemberId, Position, RunName};
 use zwerm_local::Buffers;
 use zwerm_proto::Failure;
 
-/// Averaging provides this for sharing, so that no member or step has the id of another.
+/// Numbers members and steps. Averaging provides this for sharing, so that their ids never clash.
 pub trait IdSource: Send + Sync {
     fn next_serial(&self) -> u64;
 }
 
-/// Training provides this for sharing, whose members' losses are shown too.
+/// Records loss curves. Training provides this for sharing, whose members' losses are shown too.
 pub trait LossRecorder: Send + Sync {
     /// A member of `run` has computed that many samples in that time.
     fn record(&self, run: &RunName, compute_time: Duration, samples: f64, loss: Option<f64>);
 }
 
-/// Averaging provides this for jobs.
+/// A one-off all-reduce with the agent as the member. Averaging provides this for jobs.
 pub trait AllReduce: Send + Sync {
     /// Joins a run for one step without retries, and leaves it again. The mean lands in `buffers`.
     /// Dropping the future leaves the run too.
@@ -34,8 +34,8 @@ pub trait AllReduce: Send + Sync {
     ) -> BoxFuture<'static, Result<Outcome, Failure>>;
 }
 
-/// Averaging provides this for training. It knows which state each member of a run holds, and so
-/// who must catch up, and from whom.
+/// Knows which state each member of a run holds, and so who must catch up, and from whom. Averaging
+/// provides this for training.
 pub trait RunTracker: Send + Sync {
     /// This agent's members.
     fn members(&self) -> Vec<MemberInfo>;
@@ -58,10 +58,10 @@ pub trait RunTracker: Send + Sync {
     /// What this agent remembers of every run, past or present.
     fn records(&self) -> Vec<RunRecord>;
 
-    /// The member now holds that state.
+    /// Records which state the member now holds.
     fn declare(&self, id: &MemberId, lineage: Lineage) -> Result<(), Failure>;
 
-    /// The checkpoints on this node that a run could resume from.
+    /// Sets the checkpoints on this node that runs could resume from.
     fn set_checkpoints(&self, checkpoints: Vec<StoredCheckpoint>);
 
     fn end_run(&self, run: &RunName, position: &Position);

@@ -9,7 +9,7 @@ use zwerm_local::Snapshot;
 use zwerm_proto::Failure;
 use zwerm_proto::local::{Reply, Request};
 
-/// It is dropped when the connection closes.
+/// One service's state for one connection. It is dropped when the connection closes.
 pub trait LocalSession: Send {
     fn handles(&self, request: &Request) -> bool;
 

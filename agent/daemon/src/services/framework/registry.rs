@@ -1,4 +1,5 @@
-//! The running services as one: each method passes a request or an event on to them.
+//! `Services`, the list of running services. Each method passes a request or an event to them, so
+//! that the API need not know any service.
 
 use std::sync::Arc;
 
@@ -33,7 +34,7 @@ impl Services {
         }
     }
 
-    /// All that must hear of changes in the cluster.
+    /// The services and the round log, which must be told of changes in the cluster.
     pub fn observers(&self) -> Vec<Arc<dyn Observer>> {
         let services = self.each().map(|service| service as Arc<dyn Observer>);
         services.chain([self.round_log.clone() as _]).collect()
@@ -48,7 +49,7 @@ impl Services {
         self.each().find_map(|service| service.query(request))
     }
 
-    /// Offers a channel to each service in turn. One that no service takes is closed.
+    /// Offers a channel to each service in turn, and closes it if none takes it.
     pub fn accept(&self, from: &NodeId, purpose: &Purpose, channel: Channel) {
         self.each().try_fold(channel, |channel, service| {
             service.accept(from, purpose, channel)

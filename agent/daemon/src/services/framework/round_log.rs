@@ -14,7 +14,7 @@ use zwerm_proto::peer::topic;
 use crate::cluster::{Cluster, Observer};
 use crate::node::clock;
 
-/// A member by its name, which outlasts its trainer's process.
+/// Identifies a member by run and name. Unlike its id, these survive a restart of its trainer.
 type Member<'a> = (&'a RunName, &'a MemberName);
 
 /// The least time between two announcements of timings, as a share of the summaries' interval.
@@ -31,7 +31,7 @@ pub enum LeaveReason {
 }
 
 impl LeaveReason {
-    /// It follows the member's name in a sentence.
+    /// The reason as the rest of a sentence that starts with the member's name.
     pub fn as_str(self) -> &'static str {
         match self {
             Self::TrainerGone => "left: its trainer is gone",
@@ -52,7 +52,7 @@ pub struct RoundLog {
 struct State {
     member_log: MemberLog,
     timings: HashMap<(RunName, MemberName), Timing>,
-    /// Rounds may come hundreds a second, so they are not announced again before this.
+    /// Timings are not announced again before this, since there may be hundreds of rounds a second.
     next_announcement: Moment,
     /// Nothing is announced until a first member has attached.
     is_in_use: bool,
@@ -187,7 +187,7 @@ impl RoundLog {
         was_evicted
     }
 
-    /// Stops reporting that the member has left. Returns whether it had.
+    /// Stops reporting the member's departure. Returns whether one was being reported.
     pub fn accept_loss(&self, (run, member): Member) -> bool {
         self.change(|state| state.member_log.forget_departure(run, member))
     }

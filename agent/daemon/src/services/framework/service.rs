@@ -17,8 +17,9 @@ use super::local_session::LocalSession;
 use super::stream::Stream;
 use crate::cluster::Observer;
 
-/// Every hook has a default that does nothing. A service announces its status, and hears of changes
-/// in the cluster, through the hooks of [`Observer`].
+/// A feature of the agent, such as training or serving. The API and the agent call these hooks,
+/// whose defaults do nothing. A service announces its status, and hears of changes in the cluster,
+/// through the hooks of [`Observer`].
 pub trait Service: Observer {
     /// How to carry out an operator's command, or `None` if it is not for this service. The
     /// command may still be refused, so nothing may happen before the handler runs.
@@ -31,7 +32,7 @@ pub trait Service: Observer {
         None
     }
 
-    /// Takes a channel that another node has opened. One for another service is handed back.
+    /// Takes a channel that another node has opened, or returns it if it is for another service.
     fn accept(
         self: Arc<Self>,
         _from: &NodeId,
@@ -49,7 +50,7 @@ pub trait Service: Observer {
         None
     }
 
-    /// Adds to a console's cluster state what belongs to no single node.
+    /// Adds this service's cluster-wide data, such as graphs, to a console's cluster state.
     fn status(&self, _state: &mut ClusterState) {}
 
     /// The node is drained: wind down the work that the agent runs itself, and remember it.

@@ -1,4 +1,4 @@
-//! A task whose answer comes in parts, and which is aborted when nobody listens any more.
+//! `Stream`: a task whose answer to a console comes in parts. Dropping the stream aborts the task.
 
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
@@ -17,7 +17,8 @@ pub struct Stream {
 }
 
 impl Stream {
-    /// Runs `work` on `runtime`. It can be `capacity` parts ahead of the listener.
+    /// Runs `work` on `runtime`, at most `capacity` parts ahead of the listener. `waiting_for`
+    /// gives the text of the keep-alive parts.
     pub fn spawn<Work: Future<Output = Result<(), Failure>> + Send + 'static>(
         runtime: &Handle,
         capacity: usize,
@@ -47,7 +48,8 @@ impl Stream {
         })
     }
 
-    /// The last part is `Done` or `Failed`.
+    /// Returns the next part, or `Waiting` if none comes in time. The last part is `Done` or
+    /// `Failed`.
     pub async fn next(&mut self) -> Option<ReplyPart> {
         match tokio::time::timeout(KEEP_ALIVE.into(), self.parts.recv()).await {
             Ok(part) => part,

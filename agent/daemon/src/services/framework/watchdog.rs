@@ -1,4 +1,4 @@
-//! Watches a trainer's process, so that its run does not wait for one that is frozen or gone.
+//! Watches a trainer's process, so that its run does not wait for a trainer that is frozen or gone.
 
 use zwerm_core::cluster::{Duration, Level, MemberName, RunName};
 use zwerm_local::Process;
@@ -11,7 +11,7 @@ use crate::node::supervisor::{FreezeDetector, Liveness};
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
 /// Returns when the process is gone. Until then, it tells `set_frozen` at each check whether the
-/// member is frozen or evicted. A stopped trainer is given as long as a silent node.
+/// member is frozen or evicted. A stopped process counts as frozen after `net.down_after`.
 pub async fn watch_trainer(
     cluster: &Cluster,
     round_log: &RoundLog,

@@ -1,5 +1,8 @@
 //! An all-reduce in which the agent itself is the member: of a safetensors file, or of generated
 //! data that tests the network.
+//!
+//! Start at `start_allreduce`. The job loads its tensors, joins a run for one step, and then writes
+//! or checks the mean.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -45,6 +48,7 @@ enum Delivery {
     Check(Vec<u32>),
 }
 
+/// A committed all-reduce whose result is yet to be delivered.
 struct Mean {
     buffers: Arc<Buffers>,
     round: Round,
@@ -104,7 +108,8 @@ impl JobService {
 }
 
 impl Allreduce {
-    /// Works out this node's share of the job, and refuses one that would overwrite a file unasked.
+    /// Works out this node's share of the job. It fails if a file would be overwritten without the
+    /// operator's consent.
     fn new(job: &AllreduceJob, node: &NodeName, roots: &DataRoots) -> Result<Self, Failure> {
         let seed = |node: &NodeName| xxh3_64(format!("{} {node}", job.id).as_bytes()) as u32;
         match &job.source {
@@ -251,7 +256,7 @@ impl Mean {
     }
 }
 
-/// Refuses tensors whose two copies would bring the out-of-memory killer.
+/// Fails unless two copies of the tensors fit in memory: the input and the mean.
 fn check_memory(bytes: u64) -> Result<()> {
     Ok(check_room(bytes.saturating_mul(2))?)
 }

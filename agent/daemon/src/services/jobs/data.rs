@@ -16,7 +16,7 @@ use crate::node::clock;
 use crate::node::disk_threads::{DiskThreads, Priority};
 
 pub(super) static JOB_THREADS: DiskThreads = DiskThreads::new("dataset jobs", 256, Priority::Low);
-/// A cancelled job that has not stopped by then is abandoned, with its thread.
+/// A job that has not stopped this long after a cancel is abandoned, with its thread.
 const STOP_LIMIT: Duration = Duration::from_secs(3);
 
 impl JobService {
@@ -61,7 +61,7 @@ impl JobService {
         Ok(())
     }
 
-    /// Resolves every path of the task. One outside the data roots is an error.
+    /// Resolves every path of the task, and fails if any is outside the data roots.
     pub(super) fn confine(&self, mut task: Task) -> Result<Task, Failure> {
         let node = &self.cluster.node.name;
         for path in task.paths(node) {

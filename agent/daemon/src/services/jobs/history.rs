@@ -13,7 +13,7 @@ use super::{JobService, LocalJob};
 use crate::cluster::Cluster;
 use crate::node::state::{StateDir, StateFile};
 
-/// A job's end is announced after this, even if the state folder's disk hangs.
+/// The longest wait for the disk before a job's end is announced anyway.
 const SAVE_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Default, Serialize, Deserialize)]

@@ -1,6 +1,8 @@
 //! The service for the jobs that operators start: all-reduces of files, and work on datasets.
 //!
-//! A job may run on several nodes. Each runs its own share, and announces its status.
+//! A job may run on several nodes. Each runs its own share, and announces its status. This file
+//! keeps the list of jobs: a job calls `register`, then `update` as it works, and finally `end`.
+//! `allreduce`, `data` and `scatter` run the three kinds of job.
 
 mod allreduce;
 mod data;
@@ -39,9 +41,10 @@ const POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// This node's share of one job.
 struct LocalJob {
     status: JobStatus,
+    /// The result of a dataset job that has succeeded.
     report: Option<Report>,
     cancel: CancellationToken,
-    /// For progress and cancelling, while its work runs.
+    /// Gives the job's progress and passes on a cancel, while its work runs.
     control: Option<Arc<Control>>,
     /// Its final status, while that is being saved and is not announced yet.
     ending: Option<JobStatus>,
@@ -66,7 +69,7 @@ pub struct JobService {
 /// Why this node's share of a job has failed.
 #[derive(Clone)]
 struct JobFailure {
-    /// The node whose fault it is, unless that is this one.
+    /// The node at fault, or `None` if the fault is on this node.
     blames: Option<NodeName>,
     failure: Failure,
 }
@@ -172,7 +175,10 @@ impl JobService {
     }
 
     /// Records how a job has ended. On success, `ended` holds a function that completes its status.
-    /// Nobody hears of the end before it is saved.
+    /// Otherwise its state becomes `failed`.
+    ///
+    /// The final status is saved before it is announced. The oldest ended job may then be dropped
+    /// from the list.
     async fn end(
         self: &Arc<Self>,
         id: &JobId,

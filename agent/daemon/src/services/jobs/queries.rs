@@ -1,4 +1,5 @@
-//! Answers questions about this node's datasets. They skip the jobs' queue, and change nothing.
+//! Answers consoles' queries about this node's datasets. Queries skip the jobs' queue, and change
+//! nothing.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -14,6 +15,7 @@ use crate::node::disk_threads::{DiskThreads, Priority};
 use crate::services::framework::Stream;
 
 static THREADS: DiskThreads = DiskThreads::new("questions", 16, Priority::Low);
+/// How many parts of an answer may wait for the console.
 const CAPACITY: usize = 4;
 
 /// Cancels the work when the console that asked has gone.

@@ -16,6 +16,7 @@ use zwerm_core::tensor::{Dtype, Layout, TensorSpec};
 use zwerm_local::safetensors_header::{self, Header, TensorEntry};
 use zwerm_local::{Arena, files};
 
+/// Where a tensor's values are held.
 enum Values {
     /// These bytes of the flat buffer.
     Averaged(Range<usize>),
@@ -23,13 +24,13 @@ enum Values {
     Kept(Vec<u8>),
 }
 
-/// All of a file but the values that are averaged.
+/// A file's metadata and tensors, except for the averaged values, which are in the flat buffer.
 pub struct SafetensorsFile {
     metadata: Option<HashMap<String, String>>,
     tensors: Vec<(String, TensorInfo, Values)>,
 }
 
-/// The type in which a tensor is averaged. `None` for one that stays as it is.
+/// The type in which a tensor is averaged, or `None` if the tensor is kept unchanged.
 fn averaged_type(name: &str, stored: Stored) -> Result<Option<Dtype>> {
     use Stored::{BF16, BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64};
     Ok(match stored {

@@ -1,8 +1,8 @@
 //! Scatters a dataset from one agent to others. Each receiver fetches its share, and tries again if
-//! the channel breaks.
+//! the channel breaks. Start at `JobService::scatter`.
 //!
-//! A sender gives a share only to a node that its own command named. It skips the jobs' queue, so
-//! two scatters never wait for each other.
+//! A sender gives a share only to a node that its own command named. Sending skips the jobs' queue,
+//! so two scatters never wait for each other.
 
 use std::collections::HashMap;
 use std::io;
@@ -25,7 +25,7 @@ use super::data::JOB_THREADS;
 use super::{JobFailure, JobService, POLL_INTERVAL, cancelled, failure_of};
 use crate::node::clock;
 
-/// A working sender writes something every second.
+/// How long a receiver waits for a byte. A working sender writes something every second.
 const READ_TIMEOUT: Duration = Duration::from_secs(20);
 /// How long a receiver tries without progress, and how long a sender waits to hear of a receiver.
 const GIVE_UP_AFTER: Duration = Duration::from_secs(60);
@@ -33,6 +33,7 @@ const GIVE_UP_AFTER: Duration = Duration::from_secs(60);
 /// The sending side of one scatter.
 pub struct Sender {
     shares: Shares,
+    /// The receivers, in the order of their shares.
     to: Vec<NodeName>,
     control: Arc<Control>,
     /// The task that copies to each receiver's latest channel.
@@ -174,7 +175,8 @@ impl JobService {
         }
     }
 
-    /// Answers [`Purpose::Scatter`].
+    /// Starts sending a receiver its share, on the channel that it opened with
+    /// [`Purpose::Scatter`].
     pub fn accept_receiver(&self, from: &NodeName, id: &JobId, channel: Channel) {
         if let Ok((sender, stream)) = self.start_sending_share(id, from) {
             (sender.bridges.lock()).insert(from.clone(), self.bridge(channel, stream));

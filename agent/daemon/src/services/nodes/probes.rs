@@ -23,7 +23,7 @@ pub struct Probes {
     bulk_runtime: Handle,
     /// `None` until a first link has been probed.
     results: Mutex<Option<Links>>,
-    /// Has one permit, which the running series of probes holds.
+    /// Has one permit, so that only one series of probes runs at a time.
     running: Arc<Semaphore>,
 }
 

@@ -28,8 +28,10 @@ pub struct Meter {
 }
 
 pub struct MemberBuffers {
+    /// Divides the tensors into chunks, encodes them, and computes the flows.
     pub mixer: Mixer,
     pub slots: Vec<RwLock<Arena>>,
+    /// The size of the tensors.
     bytes: usize,
     codec: Codec,
     sum: OutputBuffer,
@@ -50,13 +52,13 @@ struct LatestPacket {
 /// One chunk's part of the sum.
 pub struct SumWindow {
     pub window: Window,
-    /// Nothing has been added to it yet, so its bytes mean nothing.
+    /// Nothing has been added yet, so the first flow must overwrite the window's bytes.
     pub is_blank: bool,
 }
 
 /// The trainer's sum buffer, while one set of pulls adds to it.
 pub struct Sum {
-    /// The sum carries over from the last round. Otherwise it starts blank.
+    /// Whether the sum carries over from the last round. Otherwise it starts blank.
     is_kept: bool,
     chunks: OnceCell<Vec<Mutex<SumWindow>>>,
 }
@@ -133,7 +135,8 @@ impl MemberBuffers {
         Ok(sketch)
     }
 
-    /// The frames of that step. They are empty unless it is the latest.
+    /// The sparse codec's frames for the step `sequence`. They are empty unless that is the latest
+    /// step.
     pub fn packet(&self, sequence: u64) -> Arc<Packet> {
         let latest = self.packet.lock();
         if latest.sequence == sequence {

@@ -15,7 +15,7 @@ use crate::cluster::Cluster;
 use crate::node::clock;
 
 const RECORD_PREFIX: &str = "graph/";
-/// Every console is sent all graphs, so a further one is refused.
+/// The most graphs in a cluster. They are limited because every console is sent all of them.
 const MAX_GRAPHS: usize = 1_024;
 const MAX_STORED_EDGES: usize = 262_144;
 /// How long an agent goes on announcing that it has saved a graph.
@@ -23,6 +23,7 @@ const RECEIPT_LIFETIME: Duration = Duration::from_secs(60);
 
 struct KnownGraph {
     version: RecordVersion,
+    /// `None` if the graph has been cleared.
     graph: Option<StoredGraph>,
     /// When it reached this agent's disk, if it has.
     saved: Option<Moment>,
@@ -124,7 +125,7 @@ impl Graphs {
         changes
     }
 
-    /// Notes that those versions are on disk. Returns whether any of them is a graph's, and new.
+    /// Records that these versions are on disk. Returns whether that newly covers any graph.
     pub fn mark_saved(&self, versions: &BTreeMap<RecordKey, RecordVersion>) -> bool {
         let mut is_news = false;
         for (run, known) in self.known.lock().iter_mut() {

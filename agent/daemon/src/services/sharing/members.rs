@@ -16,7 +16,7 @@ use super::{LocalMember, SharingService, to_failure};
 use crate::node::clock;
 use crate::services::framework::{LeaveReason, watchdog};
 
-/// A drain waits for a step until that has made no progress for this long.
+/// A drain stops waiting for a step that has made no progress for this long.
 const DRAIN_GRACE: Duration = Duration::from_secs(5);
 const DRAIN_POLL_INTERVAL: Duration = Duration::from_millis(100);
 

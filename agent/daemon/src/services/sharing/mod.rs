@@ -1,5 +1,8 @@
-//! The sharing service, which mixes tensors with neighbours on a graph. It runs the state machine
-//! of [`zwerm_core::sharing`]: it gives it the time and its messages, and moves the tensors.
+//! The sharing service, which mixes tensors with neighbours on a graph.
+//!
+//! The state machine of [`zwerm_core::sharing`] makes all decisions, and this service does its I/O.
+//! Start at `drive_machine`. Inputs come from `trainer`, `commands` and `service`. `outputs`
+//! carries out what the machine asks for, and `transfer` moves the tensors.
 
 mod buffers;
 mod commands;
@@ -37,6 +40,7 @@ const PROGRESS_INTERVAL: Duration = Duration::from_millis(500);
 const SKETCH_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct SharingService {
+    /// Lets methods that take `&self` spawn tasks.
     this: Weak<Self>,
     cluster: Arc<Cluster>,
     round_log: Arc<RoundLog>,
@@ -62,18 +66,22 @@ struct LocalMember {
     run: RunName,
     name: MemberName,
     buffers: Arc<MemberBuffers>,
-    /// The trainer's number for its latest step, and that step while it is under way.
+    /// The trainer's number for its latest step.
     step_number: u64,
+    /// The step that is under way.
     step: Option<StepId>,
-    /// How many tasks are packing its tensors. One may outlast its step, and still write to a slot.
+    /// How many tasks are packing its tensors. Such a task may outlast its step, and still write to
+    /// a slot.
     packing: usize,
     sum: Option<Arc<Sum>>,
+    /// The tasks that fetch the neighbours' tensors. Replacing the set aborts them.
     pulls: JoinSet<()>,
     sketches: SketchSampler,
     /// When the step began to pull from its last neighbour.
     last_pull_started: Option<Moment>,
     /// The round that the step has completed, and its transfer time.
     completed_round: Option<(u64, Duration)>,
+    /// Wakes the trainer's request that waits for an instruction.
     instruction_changed: Arc<Notify>,
 }
 
@@ -122,7 +130,8 @@ impl SharingService {
         result
     }
 
-    /// Small tensors stay on the control thread, since a hand-over would cost more than their work.
+    /// The runtime for a member's work. Small tensors stay on the control thread, since switching
+    /// threads would cost more than the work.
     fn runtime(&self, is_small: bool) -> &Handle {
         if is_small {
             &self.control_runtime

@@ -29,7 +29,7 @@ impl SharingService {
         }
     }
 
-    /// Carries out one output. One for a member that has left is ignored, and gives `None`.
+    /// Carries out one output. Returns `None`, and does nothing, if its member has left.
     fn handle_output(&self, state: &mut State, output: Output) -> Option<()> {
         match output {
             Output::Send(message) => {

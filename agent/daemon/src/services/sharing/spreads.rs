@@ -10,7 +10,8 @@ use zwerm_proto::peer::topic;
 
 use crate::cluster::Cluster;
 
-/// Every agent keeps each run's history, so that a console has it from the moment it opens.
+/// Each run's spread over time. Every agent keeps all of them, so that a console has the history
+/// from the moment it opens.
 #[derive(Default)]
 pub struct Spreads {
     by_run: Mutex<BTreeMap<RunName, Spread>>,

@@ -1,4 +1,7 @@
 //! Answers a trainer's requests about sharing, on one connection to the local socket.
+//!
+//! `join` attaches a member. `step_request` answers each request of a step with the trainer's next
+//! instruction.
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -22,7 +25,7 @@ use super::{LocalMember, SharingService, to_failure};
 use crate::node::clock;
 use crate::services::framework::{LeaveReason, LocalReply, LocalSession, unknown_request};
 
-/// A member lasts as long as the session that attached it.
+/// One connection's state. A member stays attached for as long as the session that attached it.
 pub struct TrainerSession {
     service: Arc<SharingService>,
     pid: Option<i32>,
@@ -88,7 +91,7 @@ impl TrainerSession {
     }
 
     /// Maps the trainer's memory, and adds its member to the run. It returns once this node knows
-    /// of the other nodes' members, and they know of this one.
+    /// of the other nodes' members, and those nodes know of the new member.
     async fn join(&mut self, join: Join, descriptors: Vec<OwnedFd>) -> Result<Reply, Failure> {
         if self.member.is_some() {
             return Err(Failure::usage("a connection attaches one member at a time"));

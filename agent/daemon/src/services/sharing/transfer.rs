@@ -1,5 +1,7 @@
 //! Moves tensors over one edge of the graph. The receiver *pulls*: it opens the lane, and adds each
 //! chunk to its sum as it arrives.
+//!
+//! `SharingService::pull` is the receiving side, and `serve_pull` the sending side.
 
 use std::io;
 use std::sync::Arc;
@@ -22,8 +24,8 @@ use super::buffers::{MemberBuffers, Meter, Sum, SumWindow};
 use crate::node::clock;
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(100);
-/// A pull is given up after this many checks without a byte. Checks are counted, and not time, so
-/// that a pause of this agent's own is not taken for a stall.
+/// A pull is abandoned after this many checks without a byte. Counting checks, and not time, keeps
+/// a pause of this agent from being mistaken for a stall.
 const STALL_CHECKS: u32 = 100;
 
 /// The tensors that a member of this agent has offered in one step.
@@ -46,7 +48,7 @@ struct Receiver {
 }
 
 impl SharingService {
-    /// What the request asks for, unless its member no longer offers that.
+    /// The tensors that the request asks for, or `None` if their member no longer offers them.
     fn source(&self, request: &Request) -> Option<Offered> {
         let state = self.state.lock();
         let (slot, round) = state.machine.source(&request.source, request.attempt)?;
@@ -223,7 +225,7 @@ impl Receiver {
         }
     }
 
-    /// For a neighbour on this agent, whose slot is read directly.
+    /// As `receive`, for a neighbour on this agent, whose slot is read directly.
     async fn receive_locally(&self) -> Result<(), PullError> {
         let request = &self.pull.request;
         let source = self.service.source(request).ok_or(PullError::Refused)?;
@@ -274,7 +276,8 @@ impl Receiver {
         self.read(lane, &mut frame[PREFIX..]).await
     }
 
-    /// Counts bytes as they come: on a slow link, one chunk can take longer than the stall timeout.
+    /// Fills `unfilled`, and counts the bytes as they arrive. On a slow link, one chunk can take
+    /// longer than the stall timeout.
     async fn read(&self, lane: &mut Lane, mut unfilled: &mut [u8]) -> Result<(), PullError> {
         while !unfilled.is_empty() {
             match lane.read(unfilled).await.map_err(broken)? {

@@ -1,8 +1,7 @@
-//! Keeps a store's thread from sleeping between the requests of one client that asks without a
-//! pause.
+//! Busy-polls a store's thread while a single client sends requests back to back.
 //!
-//! Waking the thread takes longer than a request does. With several clients it stays busy anyway,
-//! and they need the cores.
+//! Waking a sleeping thread takes longer than serving a request. With several clients there is no
+//! polling: the thread stays busy anyway, and the clients need the cores.
 
 use std::cell::Cell;
 use std::time::{Duration, Instant};
@@ -10,8 +9,8 @@ use std::time::{Duration, Instant};
 use tokio::sync::Notify;
 use zwerm_core::store::ClientNo;
 
-/// Polling starts after [`STREAK`] replies to one client that each came within this time of the
-/// last, and stops when none has for this long.
+/// Polling starts after [`STREAK`] replies to one client, each within this time of the last. It
+/// stops when no reply has been sent for this long.
 const WINDOW: Duration = Duration::from_micros(80);
 const STREAK: u32 = 16;
 

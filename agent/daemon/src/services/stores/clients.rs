@@ -1,4 +1,7 @@
 //! The clients of an endpoint, and the replies that wait for each.
+//!
+//! A store's thread has one `Clients`. The home or the uplink delivers replies to it, and each
+//! connection's task awaits its own.
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
@@ -34,7 +37,8 @@ pub struct ClientState {
     arrived: Notify,
 }
 
-/// A reply that a client is not reading, or a request that it has not finished.
+/// The memory held for a stalled client: a reply that it is not reading, or a request that it has
+/// not finished.
 #[derive(Clone, Copy)]
 pub struct Buffered {
     bytes: usize,
@@ -90,7 +94,7 @@ pub struct Clients {
     next_number: Cell<u64>,
     /// Wakes the clients that wait until the home can take their requests.
     pub room: Notify,
-    /// Has the endpoint's status renewed at once.
+    /// Makes the store's thread renew its status at once.
     pub status_changed: Notify,
 }
 

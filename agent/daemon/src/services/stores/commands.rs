@@ -15,9 +15,9 @@ use super::StoreService;
 use super::thread::HomeRequest;
 use crate::services::framework::{Caller, Handler, Stream};
 
-/// A further store is refused.
+/// The most stores that a cluster may have open.
 const MAX_STORES: usize = 64;
-/// How long a store's thread has to answer. It is shorter than a console waits.
+/// How long a store's thread has to answer. It is shorter than a console's timeout.
 const THREAD_TIMEOUT: Duration = Duration::from_secs(4);
 /// A value goes to a console in parts of this size.
 const VALUE_PART_BYTES: usize = 1 << 20;

@@ -26,6 +26,7 @@ pub struct StoreContext {
     pub record: StoreRecord,
     pub folder: PathBuf,
     pub homes: Arc<Homes>,
+    /// Who may connect, unless the store admits all users.
     pub users: LocalUsers,
     /// The store's thread writes it, and the service announces it.
     pub status: Mutex<Statuses>,
@@ -45,8 +46,8 @@ impl StoreContext {
         self.cluster.events.log(level, kind, text);
     }
 
-    /// Stores the status. A change of a port or a fault is announced at once, and any other at the
-    /// usual pace.
+    /// Stores the status. A change of a port, a fault or the link to the home is announced at once.
+    /// Other changes go out with the next regular announcement.
     pub fn set_status(&self, new: Statuses) {
         let urgent_part = |Statuses { home, endpoint }: &Statuses| {
             let home = home.as_ref().map(|home| home.fault.clone());

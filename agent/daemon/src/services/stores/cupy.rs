@@ -36,7 +36,8 @@ pub async fn serve(client: &mut Client, socket: &mut TcpStream) -> Result<(), St
     }
 }
 
-/// For a client that is not admitted. Its request is read only so that the answer arrives.
+/// Sends a refusal to a client that is not admitted. Its request is read first, only so that the
+/// answer arrives.
 pub async fn refuse(socket: &mut TcpStream, cause: String) {
     if let Ok(Ok(Some(_))) = timeout(Duration::from_secs(1), read_frame(socket)).await {
         let refusal = klv::encode(&Reply::Refused { cause });

@@ -1,4 +1,7 @@
 //! A store's endpoint on one node: it forwards its clients' requests to the store's home.
+//!
+//! `listener` accepts the connections. `pytorch` or `cupy` parses each connection's requests, and
+//! passes them to `Client::send`.
 
 use std::cell::{Cell, RefCell};
 use std::io::{self, ErrorKind};
@@ -23,6 +26,7 @@ use crate::node::clock;
 pub const CLIENT_TIMEOUT: Duration = Duration::from_secs(60);
 /// Finding a client's process is slow, so it is done only for connections that last this long.
 const IDENTIFY_AFTER: Duration = Duration::from_millis(300);
+/// How long the last refusal of a client stays in the status.
 const REFUSAL_SHOWN: Duration = Duration::from_secs(60);
 const REFUSAL_LOG_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -45,13 +49,16 @@ pub struct Endpoint {
     is_identifying: Cell<bool>,
     /// The last refusal of a client, for the status.
     refusal: RefCell<Option<(Refusal, Moment)>>,
+    /// When a refusal was last logged.
     last_logged: Cell<Option<Moment>>,
 }
 
-/// A connection as the store knows it. Dropping it tells the store that it has closed.
+/// One connection's handle for sending requests. Dropping it tells the home that the client has
+/// closed.
 pub struct Client {
     endpoint: Rc<Endpoint>,
     pub state: Rc<ClientState>,
+    /// The home has been told of this client.
     is_open: bool,
     /// How many requests the home must have confirmed for this client's writes to be safe.
     last_write: u64,
@@ -123,8 +130,8 @@ impl Endpoint {
         }
     }
 
-    /// Periodic work: closes stalled clients, fails those that wait for a lost home, and finds the
-    /// processes of new ones.
+    /// Periodic work: closes stalled clients, fails the clients that wait for a lost home, and
+    /// finds the processes of new clients.
     pub fn tick(self: &Rc<Self>) {
         self.clients.evict_stalled();
         let states = self.clients.all();

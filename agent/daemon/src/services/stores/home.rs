@@ -1,8 +1,9 @@
 //! A store at its home node: its state machine, its journal, and the links from other nodes'
 //! endpoints.
 //!
-//! No reply leaves before the inputs that led to it are in the journal. While that cannot be
-//! written, no request is accepted or answered.
+//! `Home::apply` gives an input to the state machine, and `commit` writes the journal and then
+//! releases the replies. So no reply leaves before its inputs are in the journal. While the journal
+//! cannot be written, no request is accepted or answered.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -43,7 +44,9 @@ struct State {
     fault: Option<String>,
     /// Wakes the writer of each endpoint's newest link.
     links: BTreeMap<NodeName, Rc<Notify>>,
+    /// The background sync of the journal that was started last.
     syncing: Option<JoinHandle<()>>,
+    /// The background compaction of the journal that was started last.
     compacting: Option<JoinHandle<()>>,
 }
 
@@ -147,6 +150,7 @@ impl Home {
         }
     }
 
+    /// The task that commits the inputs of `apply_soon`.
     pub async fn keep_committing(self: Rc<Self>) {
         loop {
             self.uncommitted.notified().await;
@@ -192,7 +196,7 @@ impl Home {
         }
     }
 
-    /// A job whose connections ended when this agent last stopped is over once its processes have
+    /// Ends the clients' job if all processes that the agent's last stop disconnected have since
     /// exited.
     fn look_for_end_of_job(&self) {
         let pids: Vec<_> = self.state.borrow().store.cut_off_processes().collect();
@@ -233,7 +237,8 @@ impl Home {
         })
     }
 
-    /// Serves another node's endpoint. A newer link from that node replaces this one.
+    /// Serves another node's endpoint, until its lane fails or a newer link from that node replaces
+    /// it.
     pub async fn serve_link(self: Rc<Self>, node: NodeName, resume: Resume, channel: Channel) {
         let has_output = Rc::new(Notify::new());
         let older = self

@@ -1,5 +1,5 @@
-//! Remembers which stores have had a journal on this node, so that one whose folder has been
-//! deleted is not taken for a new one.
+//! Remembers which stores have had a journal on this node. A store whose folder has been deleted is
+//! then reported as damaged, and does not silently start empty.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;

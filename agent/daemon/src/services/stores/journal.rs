@@ -1,8 +1,11 @@
 //! A store on disk: a snapshot, and a write-ahead log of the inputs since then.
 //!
-//! The inputs lie in files that are named for the number of their first input, so that a new file
-//! can begin while a snapshot is written. A third file counts the inputs that have been synced, so
-//! that a journal which has lost some is not taken for a short one.
+//! `Journal::open` replays the log. After that, inputs go through `push`, `write` and `sync`. The
+//! store's folder holds:
+//!
+//! - `snapshot`: the store after some number of inputs.
+//! - `journal-N`: the inputs from number N on. A new file can begin while a snapshot is written.
+//! - `synced`: how many inputs have been synced, by which lost inputs are detected.
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, BufReader, Read, Seek, SeekFrom};
@@ -27,7 +30,7 @@ const TORN: &str = "torn";
 const SYNCED: &str = "synced";
 /// A new snapshot is due when the inputs are larger than this, and twice the store.
 const MIN_BYTES_TO_COMPACT: u64 = 4 << 20;
-/// A buffer that has grown beyond this is given back.
+/// After a write, the buffer is shrunk to this size.
 const KEPT_BUFFER: usize = 1 << 20;
 
 #[derive(Serialize, Deserialize)]
@@ -54,13 +57,17 @@ struct Leftovers {
 
 pub struct Journal {
     folder: PathBuf,
+    /// The file that inputs are appended to.
     file: Arc<File>,
+    /// The file `synced`.
     synced_count: Arc<File>,
+    /// The bytes of whole records in `file`.
     length: u64,
     /// Records that have been pushed and not written yet.
     pending: Vec<u8>,
+    /// How many inputs the store has had in all, including pending inputs.
     inputs: u64,
-    /// How many of those are in the files.
+    /// How many of the inputs have been written.
     written: u64,
     /// The size of the inputs since the last snapshot.
     backlog: u64,
@@ -140,8 +147,8 @@ fn has_no_inputs(folder: &Path) -> io::Result<bool> {
     Ok(input_files(folder)?.iter().all(is_empty))
 }
 
-/// For a store that is known to have had a journal here: fails if both its inputs and their count
-/// are gone.
+/// Fails if both the inputs and their count are gone. Call this for a store that is known to have
+/// had a journal here.
 pub fn check_not_emptied(folder: &Path) -> Result<()> {
     let count = File::open(folder.join(SYNCED)).and_then(|file| synced_count(&file));
     ensure!(
@@ -152,8 +159,8 @@ pub fn check_not_emptied(folder: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Begins an empty store, unless the folder has one. The snapshot is written last, so a folder that
-/// has one has had a whole journal.
+/// Creates an empty store, unless the folder holds a store already. The snapshot is written last,
+/// so its presence shows that the creation was completed.
 pub fn create_if_missing(folder: &Path, spec: &Spec) -> io::Result<()> {
     if !folder.join(SNAPSHOT).try_exists()? && has_no_inputs(folder)? {
         open_inputs(folder, 0)?;
@@ -263,7 +270,7 @@ impl Journal {
         Ok(Leftovers { torn, unneeded })
     }
 
-    /// Applies the file's records to the store. Returns the length of those that are whole.
+    /// Applies the file's records to the store. Returns the length of the complete records.
     fn replay(&mut self, file: &File, store: &mut Store) -> io::Result<u64> {
         let size = file.metadata()?.len();
         let mut reader = BufReader::new(file);
@@ -290,7 +297,8 @@ impl Journal {
         !self.pending.is_empty()
     }
 
-    /// Hands what was pushed to the kernel, where it outlives this process. It can be tried again.
+    /// Writes the pending inputs, which then survive a crash of the agent but not a power cut.
+    /// After an error it can be called again.
     pub fn write(&mut self) -> io::Result<()> {
         if !self.has_unwritten() {
             return Ok(());
@@ -309,7 +317,7 @@ impl Journal {
         self.is_synced
     }
 
-    /// Returns the slow work that makes all that was written survive a power cut.
+    /// Returns a blocking function that makes all written inputs survive a power cut.
     pub fn sync(&mut self) -> impl FnOnce() -> io::Result<()> + use<> {
         let file = self.file.clone();
         let synced_count = self.synced_count.clone();
@@ -327,7 +335,8 @@ impl Journal {
         !self.has_unwritten() && self.backlog > MIN_BYTES_TO_COMPACT.max(2 * store.bytes())
     }
 
-    /// Begins a new file, and returns the slow work that puts a snapshot in place of the old ones.
+    /// Begins a new file of inputs. Returns a blocking function that writes a snapshot of `store`,
+    /// and deletes the older files.
     pub fn compact(&mut self, store: Store) -> io::Result<impl FnOnce() -> io::Result<()> + use<>> {
         let folder = self.folder.clone();
         let inputs = self.inputs;

@@ -16,15 +16,17 @@ use zwerm_proto::frame::{MAX_FRAME, read_bytes};
 use zwerm_proto::store::Batch;
 
 const KEEP_ALIVE: Duration = Duration::from_secs(1);
-/// After this the lane is given up, and the endpoint opens another.
+/// A lane that is silent for this long is closed, and the endpoint opens another.
 pub const IDLE_TIMEOUT: Duration = Duration::from_secs(6);
-/// For the rest of a frame that has begun.
+/// The time allowed for the rest of a frame, once its first byte has arrived.
 const FRAME_TIMEOUT: Duration = Duration::from_secs(120);
 /// Fewer bytes than this are acknowledged only with the next batch or keep-alive.
 const ACK_AFTER_BYTES: usize = 1 << 20;
 
-/// Sends what `next_batch` has from the number `first` on, whenever `has_output` is notified, and
-/// passes each incoming batch to `receive`. Only an error ends it.
+/// Runs one end of a link, until an error ends it.
+///
+/// Whenever `has_output` is notified, it sends `next_batch(n)`, where `n` is the number of the
+/// first unsent message and starts at `first`. Each incoming batch goes to `receive`.
 pub async fn run_link<Out: Serialize, In: DeserializeOwned>(
     lane: &mut Lane,
     mut first: u64,

@@ -18,22 +18,22 @@ use super::{cupy, pytorch};
 use crate::node::clock;
 use crate::node::local_users::Ends;
 
-/// Holds the port that the kernel chose, as text.
+/// The file that holds the port that the kernel chose, as text.
 const PORT_FILE: &str = "port";
 const BACKLOG: u32 = 4_096;
 /// Beyond its limit, an endpoint accepts this many connections only to tell them why they are
 /// refused.
 const EXTRA_CONNECTIONS: usize = 64;
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);
-/// Once a failure to bind has been reported.
+/// The pause between attempts to bind, once a failure has been reported.
 const SLOW_RETRY_INTERVAL: Duration = Duration::from_secs(1);
-/// So many failures to bind are not reported: a store that has just been closed may still hold the
-/// port.
+/// This many failures to bind are not reported, since a store that has just been closed may still
+/// hold the port.
 const QUIET_ATTEMPTS: u32 = 3;
 
 impl Endpoint {
-    /// Opens the port. One that the kernel chooses is saved, so that it is the same after a
-    /// restart.
+    /// Opens the port. If the kernel chooses the port, it is saved, so that it stays the same after
+    /// a restart.
     fn bind(&self) -> io::Result<TcpListener> {
         let spec = &self.context.record.spec;
         let path = self.context.folder.join(PORT_FILE);

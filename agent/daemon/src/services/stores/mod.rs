@@ -3,6 +3,10 @@
 //! A store is a record of the cluster. Its keys live on one node, its *home*. Each node that
 //! clients connect to has an *endpoint*, which forwards their requests there. A node runs one
 //! thread for each store that it has a part in.
+//!
+//! Start at `update_threads`, and then `thread`. A request passes through `listener`, then
+//! `pytorch` or `cupy`, then `endpoint`, then `uplink` if the home is elsewhere, and reaches
+//! `home`.
 
 mod busy_poll;
 mod clients;
@@ -47,7 +51,7 @@ const RECORD_PREFIX: &str = "store/";
 
 pub struct StoreService {
     cluster: Arc<Cluster>,
-    /// It holds one folder for each store.
+    /// The parent of the stores' folders.
     folder: PathBuf,
     homes: Arc<Homes>,
     users: LocalUsers,

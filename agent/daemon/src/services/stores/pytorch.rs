@@ -13,8 +13,8 @@ use zwerm_proto::store::c10d::{self, GREETING};
 use super::endpoint::{CLIENT_TIMEOUT, Client};
 
 const BUFFER: usize = 4 << 10;
-/// The endpoint answers a cancel itself if the home has not by then, so that the client's timeout
-/// holds.
+/// If the home has not answered a cancel within this time, the endpoint answers it, so that the
+/// client's timeout holds.
 const CANCEL_TIMEOUT: Duration = Duration::from_secs(1);
 
 struct Connection<'a> {
@@ -124,8 +124,8 @@ impl Connection<'_> {
         self.write_reply(&reply).await
     }
 
-    /// Sends a request to the home, and returns its reply. The end of an earlier wait is written
-    /// meanwhile.
+    /// Sends a request to the home, and returns its reply. If an earlier wait ends meanwhile, its
+    /// reply is written to the client.
     async fn request_reply(&mut self, request: Request) -> Result<Reply, String> {
         let state = self.client.state.clone();
         let is_cancel = request == Request::CancelWait;

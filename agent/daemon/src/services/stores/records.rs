@@ -1,5 +1,5 @@
-//! The records of a store's files: a length and an XXH3 hash, each a little-endian u64, and then
-//! CBOR.
+//! The framing of a store's files. Each record is a length and an XXH3 hash, both little-endian
+//! u64, and then a CBOR body. These records are unrelated to the cluster's records.
 
 use std::io::{self, Read};
 
@@ -18,7 +18,8 @@ pub fn append(message: &impl Serialize, to: &mut Vec<u8>) {
     header[8..].copy_from_slice(&xxh3_64(body).to_le_bytes());
 }
 
-/// Reads one record's body. `None` unless the `left` bytes begin with a whole record.
+/// Reads one record's body. `left` is the number of bytes that remain in the file. Returns `None`
+/// if the record is incomplete, or does not match its hash.
 pub fn read(from: &mut impl Read, left: u64) -> io::Result<Option<Vec<u8>>> {
     let Some(room) = left.checked_sub(HEADER as u64) else {
         return Ok(None);

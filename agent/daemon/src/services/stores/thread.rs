@@ -1,5 +1,5 @@
-//! One store's thread on one node. It runs the home, the endpoint or both, and waits for nothing
-//! but their clients and their journal.
+//! The thread that runs one store's home, endpoint or both on this node. It has a runtime of its
+//! own, so that other work of the agent never delays the store's clients. Start at `serve`.
 
 use std::io;
 use std::rc::Rc;
@@ -22,8 +22,8 @@ use super::uplink::Uplink;
 /// How often the journal is synced and the status renewed.
 const TICK: Duration = Duration::from_millis(400);
 const REOPEN_INTERVAL: Duration = Duration::from_secs(2);
-/// Beyond this many requests, commands wait, and other nodes' endpoints are turned away to try
-/// again.
+/// The capacity of the thread's queue. When it is full, commands wait, and other nodes' endpoints
+/// are turned away and try again.
 const QUEUE: usize = 256;
 
 type Answer<T> = oneshot::Sender<Result<T, String>>;
@@ -174,7 +174,8 @@ async fn open_home(
     }
 }
 
-/// A reset gives up a journal that cannot be opened. Its files are kept.
+/// Replaces a journal that cannot be opened with an empty journal, for a reset. The old files are
+/// kept.
 fn start_anew(context: &StoreContext) -> Result<(), String> {
     let kept = context
         .make_folder()
@@ -185,7 +186,8 @@ fn start_anew(context: &StoreContext) -> Result<(), String> {
     Ok(())
 }
 
-/// Carries out a request. If there is no working home, `home` says why, and that is the answer.
+/// Carries out a request. If there is no working home, `home` holds the cause, which is sent as the
+/// error.
 fn handle(request: HomeRequest, home: Result<&Rc<Home>, &str>) {
     // A change that has not reached the journal must not be visible.
     if let Ok(home) = home {

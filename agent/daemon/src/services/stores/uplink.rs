@@ -1,5 +1,5 @@
 //! An endpoint's connection to a home on another node. It keeps each request until the home has
-//! confirmed it, and sends the unconfirmed ones again on each new lane.
+//! confirmed it, and resends the unconfirmed requests on each new lane.
 
 use std::cell::RefCell;
 use std::io;
@@ -36,10 +36,11 @@ pub struct Uplink {
 }
 
 struct State {
-    /// Random, so that the home can tell this endpoint's numbering from an earlier one's.
+    /// A random id for this sequence of request numbers. It changes when the numbering restarts.
     epoch: u64,
     /// The home has not welcomed this epoch yet.
     is_new: bool,
+    /// The requests that the home has not confirmed.
     outbox: Outbox<(ClientNo, Request)>,
     /// The size of the unconfirmed requests.
     bytes: usize,

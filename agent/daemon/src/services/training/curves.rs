@@ -14,19 +14,19 @@ use zwerm_proto::Failure;
 use crate::node::clock;
 use crate::node::state::{StateDir, StateFile};
 
-/// The most curves that are announced. The least recently updated one makes room.
+/// The most curves that are announced. Beyond it, the least recently updated becomes a past curve.
 const MAX_LIVE: usize = 16;
 /// A curve is announced for this long after its node's last step in the run.
 const LIVE_PERIOD: Duration = Duration::from_secs(3_600);
 /// Beyond this many past curves, the oldest is dropped. A run has one for each start of the agent.
 const MAX_PAST: usize = 64;
 const SAVE_INTERVAL: Duration = Duration::from_secs(10);
-/// A run's history id, until a member has declared it.
+/// Stands in for a run's history id until a member has declared it.
 const UNKNOWN_HISTORY: u64 = 0;
 
 #[derive(Clone, Serialize, Deserialize)]
 struct Saved {
-    /// Tells apart runs that had the same name.
+    /// The id of the run's history, which tells apart runs that had the same name.
     history: u64,
     /// When `curve` was taken, by this node's clock.
     unix_ms: i64,
@@ -98,7 +98,7 @@ impl Curves {
         Ok(curves)
     }
 
-    /// A member of the run has computed that many samples in that time.
+    /// Records that a member of the run has computed `samples` in `seconds`.
     pub fn record(&self, run: &RunName, seconds: Duration, samples: f64, loss: Option<f64>) {
         let now = clock::now();
         let state = &mut *self.state.lock();

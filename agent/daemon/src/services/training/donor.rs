@@ -1,4 +1,6 @@
 //! Sends a snapshot of a member's state to a joiner, while the member goes on training.
+//!
+//! Start at `serve_joiner`. `fetch` is the joiner's side.
 
 use std::io;
 use std::sync::Arc;
@@ -14,7 +16,7 @@ use zwerm_proto::peer::{Offer, StateRequest};
 use super::TrainingService;
 use crate::node::clock;
 
-/// The most joiners that wait for one member. Further ones are turned away, and ask again.
+/// The most joiners that wait for one member. Further joiners are turned away, and ask again.
 const MAX_JOINERS: usize = 512;
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// How often a waiting joiner is told that its donor is alive.
@@ -108,7 +110,7 @@ impl TrainingService {
             tokio::task::yield_now().await;
         }
         lane.flush().await?;
-        // Closing a lane discards what it has yet to deliver, so that is left to the joiner.
+        // Closing a lane discards what it has yet to deliver, so wait for the joiner to close it.
         lane.read_u8().await.map(drop)
     }
 }

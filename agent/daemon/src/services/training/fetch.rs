@@ -1,8 +1,9 @@
-//! Loads a run's leading state for a joiner, which is a member that is catching up.
+//! Loads a run's newest state for a joiner, which is a member that is catching up. Start at
+//! `Loader::run`.
 //!
-//! Two donors are asked. The first to have a snapshot sends it, and the other keeps its own in
-//! reserve. That is usually of the same round, so little is sent twice if the first donor dies. A
-//! state that no member holds comes from a checkpoint.
+//! Two donors are asked. The first to have a snapshot sends it, and the second keeps its own in
+//! reserve. Both snapshots are usually of the same round, so if the first donor dies, the second
+//! sends only the missing blocks. A state that no member holds comes from a checkpoint.
 
 use std::sync::Arc;
 
@@ -78,10 +79,12 @@ enum Source {
 
 struct Loader {
     service: Arc<TrainingService>,
+    /// The joiner.
     asker: MemberId,
     progress: Arc<Mutex<Loading>>,
+    /// The hashes of the blocks that have arrived so far, from any donor.
     blocks: Blocks,
-    /// Over the network, from all donors.
+    /// The bytes received over the network, from all donors.
     received: u64,
 }
 

@@ -2,7 +2,8 @@
 //! carries a snapshot of a run's state from a member that has it (the *donor*) to one that lacks it
 //! (the *joiner*).
 //!
-//! Averaging decides who must catch up, and from whom. Only trainers know what a snapshot holds.
+//! Start at `trainer`, which answers the trainers' requests. The averaging service runs the rounds,
+//! and decides who must catch up, and from whom. A snapshot is opaque bytes to the agent.
 
 mod builtin;
 mod checkpoints;
@@ -44,19 +45,20 @@ pub struct TrainingService {
     checkpoints: Arc<Checkpoints>,
     curves: Arc<Curves>,
     members: Mutex<HashMap<MemberId, MemberState>>,
+    /// Wakes the joiners' requests that wait for a snapshot.
     snapshot_offered: Notify,
 }
 
 /// What is kept for one training member of this agent.
 #[derive(Default)]
 struct MemberState {
-    /// Of the state that it last declared.
+    /// A snapshot of the state that the member last declared.
     snapshot: Option<Arc<Snapshot>>,
-    /// Each lasts as long as a joiner is still reading it.
+    /// Snapshots of its earlier states. An entry dies when no joiner reads it any more.
     outdated_snapshots: Vec<Weak<Snapshot>>,
-    /// Each lasts as long as that joiner waits for a snapshot.
+    /// The joiners that wait for a snapshot. An entry dies when its joiner stops waiting.
     joiners: Vec<Weak<StateRequest>>,
-    /// While it is a joiner itself.
+    /// The member's own download, while it is catching up.
     fetch: Option<Fetch>,
 }
 

@@ -1,4 +1,7 @@
-//! The built-in trainers of this node: which runs they train in, across drains and restarts.
+//! Starts and stops the built-in trainer on this node, and restarts its jobs after a drain or an
+//! agent's restart.
+//!
+//! Start at `Builtins::start`. This file keeps the list of jobs, and `worker` runs their processes.
 
 mod worker;
 
@@ -22,7 +25,7 @@ use crate::node::state::StateFile;
 use crate::node::supervisor::Workers;
 use crate::services::framework::Context;
 
-/// A further run is refused.
+/// The most runs that this node trains in at once.
 const MAX_RUNNING: usize = 4;
 /// Beyond this many runs, the oldest that has ended is no longer shown.
 const MAX_LISTED: usize = 8;
@@ -125,6 +128,7 @@ impl Builtins {
         })
     }
 
+    /// Stops all trainers for a drain, and remembers their jobs for `resume_all`.
     pub fn suspend_all(&self) {
         for run in self.runs.lock().iter().filter(|run| run.is_active()) {
             run.stop.cancel();
@@ -132,8 +136,8 @@ impl Builtins {
         }
     }
 
-    /// Starts the suspended jobs, and returns why any could not be. It blocks until their last
-    /// workers have written their checkpoints.
+    /// Starts the suspended jobs, and returns their failures. It first blocks until the workers
+    /// that are still stopping have exited.
     pub fn resume_all(self: &Arc<Self>) -> Vec<Failure> {
         while self.runs.lock().iter().any(BuiltinRun::is_stopping) {
             std::thread::sleep(Duration::from_millis(50));
@@ -208,7 +212,8 @@ impl Builtins {
         Ok(true)
     }
 
-    /// Sets the state of a run's trainer, and logs a change. An empty text leaves the last one.
+    /// Sets the state of a run's trainer, and logs a change. If `text` is empty, the previous text
+    /// stays.
     fn set_state(&self, run: &RunName, index: usize, state: BuiltinState, text: String) {
         let (level, kind) = match state {
             BuiltinState::Restarting | BuiltinState::Failed => (Level::Warning, "worker_failed"),

@@ -22,7 +22,9 @@ const USAGE_ERROR: i32 = 2;
 pub struct Launch {
     pub job: TrainingJob,
     pub program: PathBuf,
+    /// Where the first trainer writes its checkpoint.
     pub out: Option<PathBuf>,
+    /// The dataset's folder.
     pub data: Option<PathBuf>,
     pub stop: CancellationToken,
 }
@@ -59,14 +61,14 @@ impl Launch {
         ];
         args.extend(job.rounds.map(|rounds| format!("--rounds={rounds}").into()));
         args.extend(["--agent".into(), socket.into()]);
-        // The others catch up with the first, so it alone needs a checkpoint.
+        // Only the first trainer needs a checkpoint, since the others catch up from it.
         if let Some(out) = &self.out
             && index == 0
         {
             args.extend(["--out".into(), out.into()]);
         }
         if let (Some(folder), Some(share)) = (&self.data, &job.data) {
-            // This divides the node's share among its devices, however many other nodes have.
+            // Splits the node's share among its devices, whatever the other nodes' device counts.
             let rank = format!("--rank={}", share.rank + share.nodes * index as u64);
             let world_size = format!("--world-size={}", share.nodes * devices.len() as u64);
             args.extend([

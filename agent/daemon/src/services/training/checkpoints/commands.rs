@@ -24,7 +24,8 @@ const POLL_INTERVAL: Duration = Duration::from_millis(50);
 const PART_BYTES: usize = 256 << 10;
 
 impl Checkpoints {
-    /// Has a member of this agent take a checkpoint, unless there is one of its current round.
+    /// Asks a member on this agent for a checkpoint, and streams its description once it is on
+    /// disk. If the member's current round has a checkpoint already, that is returned at once.
     pub fn take_now(self: &Arc<Self>, run: RunName) -> Stream {
         let checkpoints = self.clone();
         let node = self.cluster.node.name.clone();
@@ -71,7 +72,8 @@ impl Checkpoints {
         )
     }
 
-    /// Writes the checkpoint's model to a folder on this node or, with none, streams its files.
+    /// Exports a checkpoint's model to the request's folder on this node. If the request has no
+    /// folder, the files are streamed to the console.
     pub fn save_model(self: &Arc<Self>, request: SaveModel) -> Stream {
         let checkpoints = self.clone();
         let wait = || "the checkpoint to be fetched and the model written".to_owned();
@@ -148,8 +150,7 @@ impl Checkpoints {
         Ok(())
     }
 
-    /// Resolves the folder to save to. One that holds a model is refused, unless it may be
-    /// replaced.
+    /// Resolves the folder to save to. Fails if it holds a model, unless `replace` is set.
     fn target(&self, given: &str, replace: bool) -> Result<PathBuf, Failure> {
         let node = &self.cluster.node.name;
         let path = self.roots.resolve(given, node)?;

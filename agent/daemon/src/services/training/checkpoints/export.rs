@@ -9,7 +9,7 @@ use zwerm_proto::training::StoredTensor;
 
 use super::file::Reader;
 
-/// A shard is larger only if one tensor is.
+/// The most bytes in a shard, unless a single tensor is larger.
 pub const SHARD: u64 = 5_000_000_000;
 
 /// Makes the model's files, and passes each to `put` with its name, a piece at a time.

@@ -1,5 +1,8 @@
-//! A checkpoint's file: the snapshot, its manifest in JSON, and that manifest's length and XXH3
-//! hash, each a little-endian u64. It appears under its name only once it is whole and on disk.
+//! Writes and reads a checkpoint's file. It holds the trainer's snapshot, a JSON manifest, and then
+//! the manifest's length and XXH3 hash, each a little-endian u64.
+//!
+//! The manifest has a hash of each block of the snapshot. The file appears under its name only once
+//! it is complete and on disk.
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
@@ -46,7 +49,8 @@ pub fn write(
     })
 }
 
-/// Gives only bytes that match their hash. What does not is an error of the kind `InvalidData`.
+/// Reads a checkpoint's snapshot. A block that does not match its hash is an error of the kind
+/// `InvalidData`.
 pub struct Reader {
     pub manifest: Manifest,
     file: File,
@@ -57,8 +61,7 @@ pub struct Reader {
 }
 
 impl Reader {
-    /// Opens a file, and checks its manifest. One of a later format is an error of the kind
-    /// `Unsupported`.
+    /// Opens a file, and checks its manifest. A later format is an error of the kind `Unsupported`.
     pub fn open(path: &Path) -> io::Result<Self> {
         let file = File::open(path)?;
         let cut_short = || damage("it is cut short");
@@ -97,7 +100,7 @@ impl Reader {
         })
     }
 
-    /// Passes those bytes of the snapshot to `take`, in pieces that end where blocks do.
+    /// Passes `range` of the snapshot to `take`, in pieces that never cross a block's end.
     pub fn read(
         &mut self,
         mut range: Range<u64>,

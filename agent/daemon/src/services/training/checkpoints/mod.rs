@@ -1,7 +1,8 @@
-//! The checkpoints that this agent keeps for training runs.
+//! The checkpoints that this agent keeps for training runs. Start at `write_in_background`.
 //!
-//! A trainer hands over a snapshot, and goes on. The agent writes it to its `store`, and other
-//! agents fetch copies (`replication`). A run that starts again resumes from the newest.
+//! A trainer hands over a snapshot, and continues training. The agent writes it to its `store`, and
+//! other agents fetch copies (`replication`). A run that starts again resumes from its newest
+//! checkpoint.
 
 mod commands;
 mod export;
@@ -53,11 +54,12 @@ pub struct Checkpoints {
     copies: usize,
     /// What other nodes have announced.
     peers: Mutex<BTreeMap<NodeName, PeerCheckpoints>>,
-    /// Each lasts as long as an operator waits for a checkpoint of that run.
+    /// The runs for which an operator waits for a checkpoint. An entry dies when its waiter drops
+    /// the `Arc`.
     requests: Mutex<Vec<Weak<RunName>>>,
-    /// Each lasts as long as a checkpoint of that run is being written.
+    /// The runs whose checkpoints are being written. An entry dies when its write ends.
     writes: Mutex<Vec<Weak<RunName>>>,
-    /// Held while a copy is fetched, so that only one is at a time.
+    /// Held while a copy is fetched, so that copies are fetched one at a time.
     fetching: Mutex<()>,
     /// Held while the store is announced, so that an older announcement never replaces a newer one.
     publishing: Mutex<()>,
@@ -158,7 +160,7 @@ impl Checkpoints {
         let mut missing_replicas = copies.first().map_or(Vec::new(), |(_, checkpoint)| {
             self.missing_replicas(checkpoint)
         });
-        // This node goes on trying after a failure, and that is not worth waiting for.
+        // If this node's own write has failed, the trainer need not wait for its retries.
         missing_replicas.retain(|node| trouble.is_none() || *node != self.cluster.node.name);
         CheckpointProgress {
             is_writing,

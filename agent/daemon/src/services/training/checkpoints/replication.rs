@@ -1,7 +1,8 @@
-//! Keeps checkpoints on enough nodes, and makes sure that none is dropped in silence.
+//! Keeps each checkpoint on enough nodes, and sets aside checkpoints that their run has left
+//! behind. Start at `review`.
 //!
 //! There is no leader. Each node works out from the announcements whether it should fetch a copy,
-//! so one that is lost or damaged is made again.
+//! so a lost or damaged copy is replaced.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -89,8 +90,8 @@ impl Checkpoints {
         Err(failure)
     }
 
-    /// Sets aside what its run has left behind, and fetches the copies that this node should hold.
-    /// Returns whether all of that worked.
+    /// Sets aside the checkpoints that their runs have left behind, and fetches the copies that
+    /// this node should hold. Returns whether all of that worked.
     fn review(&self) -> bool {
         let all: Vec<_> = self
             .all()

@@ -1,4 +1,5 @@
-//! The folder of this node's checkpoints. Every method that touches it blocks.
+//! The folder of this node's checkpoints, and an index of it in memory. Methods that touch the disk
+//! block. This `Store` is unrelated to the rendezvous stores.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::fs::{self, DirBuilder};
@@ -19,10 +20,10 @@ use zwerm_proto::training::{CheckpointId, Manifest};
 use super::file::{self, Reader};
 use crate::node::events::EventLog;
 
-/// Beyond this many runs, one loses its checkpoints: the first that ended, or else the least
-/// recently written.
+/// The most runs whose checkpoints are kept. Runs that have ended are deleted first, and then the
+/// least recently written.
 pub const MAX_RUNS: usize = 16;
-/// A checkpoint must leave this much of its disk free, or a twentieth of a smaller one.
+/// A checkpoint must leave this many bytes free, or a twentieth of the disk if that is less.
 const MIN_FREE: u64 = 2 << 30;
 const SMALL_DISK_DIVISOR: u64 = 20;
 const EXTENSION: &str = "checkpoint";
@@ -31,16 +32,17 @@ const MAX_DROPPED: usize = 256;
 
 #[derive(Default)]
 struct Contents {
-    /// In the order of writing.
+    /// The checkpoints on disk, in the order of writing.
     held: Vec<Checkpoint>,
     /// Why the last checkpoint of each run could not be written, or was found damaged.
     troubles: BTreeMap<RunName, String>,
-    /// Deleted on purpose, and so not to be fetched again as missing copies.
+    /// Checkpoints that were deleted on purpose, which replication must not fetch again.
     dropped: VecDeque<CheckpointId>,
 }
 
 pub struct Store {
     folder: PathBuf,
+    /// How many checkpoints of each run `prune` keeps.
     keep: usize,
     events: Arc<EventLog>,
     contents: Mutex<Contents>,
@@ -110,8 +112,8 @@ impl Store {
         Ok(())
     }
 
-    /// Gives `read` a reader of that checkpoint. One that it finds damaged is deleted, so that a
-    /// sound copy takes its place.
+    /// Calls `read` with a reader of that checkpoint. A checkpoint that turns out to be damaged is
+    /// deleted, so that replication replaces it.
     pub fn read<T>(
         &self,
         id: &CheckpointId,
@@ -153,8 +155,7 @@ impl Store {
         troubles.insert(run.clone(), trouble);
     }
 
-    /// Marks a checkpoint as one that its run has left behind. It is kept until an operator deletes
-    /// it.
+    /// Marks a checkpoint as left behind by its run. It is kept until an operator deletes it.
     pub fn set_aside(&self, checkpoint: &Checkpoint) -> io::Result<()> {
         let aside = Checkpoint {
             set_aside: true,
@@ -167,7 +168,7 @@ impl Store {
         Ok(())
     }
 
-    /// Deletes those of that run which are `chosen`, and returns how many.
+    /// Deletes the run's checkpoints for which `chosen` holds, and returns how many.
     pub fn forget(&self, run: &RunName, chosen: impl Fn(&Checkpoint) -> bool) -> usize {
         let mut to_delete = self.held();
         to_delete.retain(|checkpoint| checkpoint.run == *run && chosen(checkpoint));

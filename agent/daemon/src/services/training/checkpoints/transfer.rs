@@ -57,15 +57,15 @@ impl Checkpoints {
                 checkpoints.block_on(lane.flush())
             });
             checkpoints.publish_change();
-            // Closing a lane discards what it has yet to deliver, so that is left to the taker.
+            // Closing a lane discards what it has yet to deliver, so wait until the peer closes it.
             sent.and_then(|()| checkpoints.block_on(lane.read_u8()))
                 .ok();
             Ok(())
         }));
     }
 
-    /// Passes each block of a checkpoint that `node` holds to `take`, with its offset and the size
-    /// of all.
+    /// Reads a checkpoint from `node`, which may be this node. `take` gets each block's offset, its
+    /// bytes, and the snapshot's total size.
     pub fn read_from(
         &self,
         node: &NodeName,
@@ -116,8 +116,8 @@ impl Checkpoints {
         Ok((manifest, download))
     }
 
-    /// Runs network I/O with a timeout. Its error has a kind that is never taken for a damaged
-    /// file.
+    /// Runs network I/O with a timeout. Every error gets the kind `Other`, so that the store does
+    /// not mistake it for a damaged file.
     fn block_on<T>(&self, work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
         let result = self
             .bulk_runtime
