@@ -2,6 +2,8 @@
 //!
 //! Each side sends a `Hello` with its certificate chain, checks the other's, and sends a `Verdict`
 //! that either accepts it or says why not.
+//!
+//! Start at `Admission::run`.
 
 use std::io;
 use std::net::SocketAddr;
@@ -32,10 +34,10 @@ pub enum Direction {
 #[derive(Clone, Debug)]
 pub struct Peer {
     pub identity: Identity,
-    /// `None` for a console.
+    /// How the peer describes its agent. `None` for a console.
     pub agent: Option<AgentHello>,
     pub direction: Direction,
-    /// `None` for a circuit through a relay.
+    /// The TCP connection's addresses. `None` for a circuit through a relay.
     pub ends: Option<Ends>,
 }
 
@@ -101,6 +103,7 @@ pub(crate) struct TlsInfo {
     pub ends: Option<Ends>,
 }
 
+/// This side of the handshake: its credential, and its policy for peers.
 #[derive(Clone)]
 pub(crate) struct Admission {
     pub credential: Credential,

@@ -1,4 +1,5 @@
-//! Wraps a circuit through a relay, so that it fails as a TCP socket does.
+//! Wraps a *circuit*, which is a byte stream through a relay, so that it fails as a TCP socket
+//! does.
 //!
 //! When one end drops a circuit, the relay closes only the direction towards the other end. A
 //! writer there would fill its window and block for ever. So a write that blocks also watches the
@@ -23,8 +24,8 @@ pub struct Circuit {
     wakers: Arc<Wakers>,
 }
 
-/// The stream wakes only one task when it becomes readable, so this passes that on to both the
-/// reader and a blocked writer.
+/// The stream wakes only one task when it becomes readable. This waker wakes both the reader and a
+/// blocked writer.
 #[derive(Default)]
 struct Wakers {
     reader: AtomicWaker,

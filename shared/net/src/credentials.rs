@@ -1,5 +1,8 @@
 //! The chain of trust: an authority certifies an invitation's key, and the invitation certifies
 //! each joiner's own key and name. Keys are Ed25519, and signatures are libp2p signed envelopes.
+//!
+//! `Authority::invite` makes an `Invitation`, whose text form is a token. `Invitation::accept`
+//! makes a `Credential`, and verifying a credential's chain gives its holder's `Identity`.
 
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD as BASE64;
@@ -97,8 +100,11 @@ struct Membership {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Identity {
     pub cluster: String,
+    /// The public key of the cluster's authority.
     pub authority: String,
+    /// The public key of the invitation that the holder joined with.
     pub invitation: String,
+    /// The holder's own public key.
     pub key: String,
     pub name: NodeName,
     pub role: Role,
@@ -154,6 +160,7 @@ impl Identity {
 #[derive(Serialize, Deserialize)]
 struct Secret<T> {
     key: ByteBuf,
+    /// The data that goes with the key: a cluster's name, a certificate or a chain.
     with: T,
 }
 
@@ -240,7 +247,8 @@ impl Authority {
     }
 }
 
-/// The right to join, for any number of holders. Its key never crosses the network.
+/// The right to join, for any number of holders. Its secret key is in the token, and is never sent
+/// in a handshake.
 pub struct Invitation {
     key: Keypair,
     certificate: ByteBuf,

@@ -37,16 +37,22 @@ pub struct Inbox {
     pub channels: mpsc::Receiver<IncomingChannel>,
 }
 
+/// An agent's handle on the network. Clones share the same connections.
 #[derive(Clone)]
 pub struct Endpoint {
+    /// The queue to the task that owns the libp2p swarm.
     pub(crate) commands: mpsc::Sender<Command>,
     pub(crate) pool: Arc<Pool>,
     pub(crate) upgrader: Upgrader,
+    /// For each node, the permits that enforce `MAX_CALLS`.
     call_slots: Arc<Mutex<HashMap<NodeName, Arc<Semaphore>>>>,
 }
 
 impl Endpoint {
     /// Starts serving `listener` on the current runtime. Bulk lanes are served on `bulk`.
+    ///
+    /// It spawns a relay swarm for each lane class, the main swarm's task, the task that accepts
+    /// connections, and the task that closes idle lanes.
     pub fn start(
         credential: Credential,
         gate: Arc<dyn Gate>,

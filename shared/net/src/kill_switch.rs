@@ -17,8 +17,8 @@ pub(crate) enum IoDirection {
     Out,
 }
 
-/// Each lane has one. Once it is triggered, every read and write fails, including those that are
-/// blocked.
+/// One lane's abort flag. Once it is triggered, every read and write fails, including those that
+/// are blocked.
 #[derive(Debug, Default)]
 pub(crate) struct KillSwitch {
     is_triggered: AtomicBool,

@@ -1,4 +1,7 @@
 //! A lane: one admitted TLS connection with no multiplexer, which carries one channel at a time.
+//!
+//! `LaneConnector` makes lanes, and `pool` reuses them. A lane has a *class*: control lanes carry
+//! small messages on the control thread, and bulk lanes carry large data on the bulk threads.
 
 use std::io;
 use std::net::Ipv4Addr;
@@ -24,7 +27,7 @@ use crate::{ConnectError, Credential, Direction, Peer};
 
 /// rustls asks its socket for a few kilobytes at a time. This turns that into fewer system calls.
 const READ_BUFFER: usize = 64 << 10;
-/// How much is encrypted before it is handed to the socket.
+/// How many encrypted bytes rustls may buffer before they are written to the socket.
 const WRITE_BUFFER: usize = 128 << 10;
 
 type Socket = Metered<TcpStream>;
@@ -203,8 +206,8 @@ impl LaneConnector {
 }
 
 /// Switches a lane to plain TCP. TLS reads ahead, so neither side may send a plain byte until the
-/// other has stopped reading through TLS. The dialler signals that with one last encrypted byte,
-/// and the acceptor answers with a plain one.
+/// other has stopped reading through TLS. The dialler signals that with a last encrypted byte, and
+/// the acceptor answers with a plain byte.
 async fn drop_tls(mut lane: Encrypted, direction: Direction) -> io::Result<Socket> {
     let strip_tls = |lane: Encrypted| {
         let metered = match lane {

@@ -17,7 +17,7 @@ use crate::raw_stream::RawStream;
 use crate::transport::{Upgrader, Upgrading};
 use crate::{ConnectError, Direction};
 
-/// The most connections that are not yet admitted. Further ones wait in the kernel's queue.
+/// The most connections that are not yet admitted. Further connections wait in the kernel's queue.
 const MAX_PENDING_HANDSHAKES: usize = 512;
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(500);
 /// The first byte of a TLS handshake.
@@ -27,10 +27,12 @@ const TLS_HANDSHAKE: u8 = 0x16;
 pub(crate) struct Acceptor {
     pub pool: Arc<Pool>,
     pub upgrader: Upgrader,
+    /// Hands libp2p connections to the swarm, which runs their handshakes.
     pub swarm: mpsc::Sender<Upgrading>,
 }
 
 impl Acceptor {
+    /// Accepts TCP connections and circuits, and dispatches each in a task of its own.
     pub async fn serve(self, listener: TcpListener, mut circuits: mpsc::Receiver<RawStream>) {
         let handshake_slots = Arc::new(Semaphore::new(MAX_PENDING_HANDSHAKES));
         while let Ok(slot) = handshake_slots.clone().acquire_owned().await {

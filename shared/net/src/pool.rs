@@ -1,4 +1,4 @@
-//! Channels, and the pool of lanes that carries them.
+//! Channels, and the pool of lanes that carries them. Start at `Pool::open`.
 //!
 //! A lane returns to the pool only after a closing handshake. The opener writes a marker after its
 //! last byte. The other side answers with the same marker, once it has read up to there and is
@@ -46,6 +46,7 @@ pub struct Channel {
 
 /// Which end of the channel this is, with what is needed to reuse its lane.
 enum Side {
+    /// This side opened the channel: to that node, on a lane of that class, at that time.
     Opened(NodeName, LaneClass, Instant),
     Accepted(Arc<Peer>),
 }
@@ -103,6 +104,7 @@ async fn read_end(lane: &mut Lane) -> io::Result<()> {
     }
 }
 
+/// A channel that a peer has opened. `purpose` says which service it is for.
 pub struct IncomingChannel {
     pub peer: Arc<Peer>,
     pub purpose: Purpose,
@@ -115,14 +117,16 @@ type DialBackWaiter = oneshot::Sender<(Lane, Arc<Peer>)>;
 
 pub(crate) struct Pool {
     pub connector: LaneConnector,
-    /// The runtime and the relay swarm of each lane class.
+    /// The runtime and the relay swarm of control lanes.
     control: (Handle, Relays),
+    /// The same for bulk lanes.
     bulk: (Handle, Relays),
     idle: Mutex<HashMap<(NodeName, LaneClass), Vec<IdleLane>>>,
     /// When each node's idle lanes were last closed.
     closed_at: Mutex<HashMap<NodeName, Instant>>,
     /// The tasks that have asked a node to dial back and wait for its lane, oldest first.
     dial_back_waiters: Mutex<Vec<(NodeName, LaneClass, DialBackWaiter)>>,
+    /// Passes the channels that peers open to the agent.
     incoming: mpsc::Sender<IncomingChannel>,
 }
 
@@ -194,6 +198,7 @@ impl Pool {
         self.closed_at.lock().insert(node.clone(), Instant::now());
     }
 
+    /// Runs the handshake on an incoming stream, and then waits for channels on the new lane.
     pub async fn accept(self: Arc<Self>, raw: RawStream) -> Result<(), ConnectError> {
         let (lane, peer, class) = self.connector.accept(raw).await?;
         Ok(self.serve(lane, Arc::new(peer), class)?)
@@ -287,7 +292,8 @@ impl Pool {
         None
     }
 
-    /// Tries all addresses at once, so that a dead one costs no time.
+    /// Opens a new lane to `node`. All addresses are tried at once, so that a dead address costs no
+    /// time.
     pub async fn dial(
         &self,
         node: &NodeName,

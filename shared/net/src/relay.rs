@@ -1,6 +1,9 @@
 //! libp2p's circuit relay, for nodes that cannot dial each other. Every agent is both a relay
 //! server and a client.
 //!
+//! Both nodes first *join* the relay, by opening a lane to it. The node behind NAT then calls
+//! `Relays::reserve`, and the other calls `Relays::open` to get a circuit to it.
+//!
 //! Each lane class has its own relay swarm, whose connections are lanes of that class. So relayed
 //! tensors share neither a socket nor a thread with heartbeats.
 
@@ -34,7 +37,8 @@ const QUEUE_CAPACITY: usize = 256;
 /// The most circuits with one node in each lane class. A circuit's bytes and duration are
 /// unlimited.
 const MAX_CIRCUITS: usize = 1_000;
-/// libp2p drops requests on a connection beyond 10 at once.
+/// The most circuits being opened through one relay. libp2p drops requests on a connection beyond
+/// 10 at once.
 const MAX_CONCURRENT_OPENS: usize = 8;
 const MAX_ATTEMPTS: u32 = 3;
 const RETRY_DELAY: Duration = Duration::from_millis(100);
@@ -47,10 +51,12 @@ enum Command {
     Join(NodeName, PeerId, StreamMuxerBox, oneshot::Sender<()>),
     /// Answers if the node is connected, and otherwise drops the sender.
     IsJoined(NodeName, oneshot::Sender<()>),
+    /// Closes the connection to the node.
     Leave(NodeName),
     /// Asks for a reservation. The sender signals each grant, and is dropped when the reservation
     /// is lost.
     Reserve(NodeName, mpsc::Sender<()>),
+    /// Opens a circuit through the named relay to the peer.
     Open(NodeName, PeerId, oneshot::Sender<Opening>),
 }
 
@@ -184,8 +190,8 @@ fn refusal(relay: &NodeName, error: &dyn std::error::Error) -> io::Error {
     io::Error::other(format!("{relay} does not relay to it: {cause}"))
 }
 
-/// libp2p needs an address for each relay. This one is never dialled, since lanes are handed to the
-/// swarm.
+/// The address that stands for every relay, since libp2p needs one. It is never dialled: lanes are
+/// handed to the swarm instead.
 fn placeholder_address() -> Multiaddr {
     Protocol::Memory(0).into()
 }
@@ -201,14 +207,18 @@ struct Behaviour {
     client: client::Behaviour,
 }
 
+/// The task that owns one relay swarm.
 struct Driver {
     swarm: Swarm<Behaviour>,
+    /// Hands joined lanes to the swarm, as connections.
     incoming: mpsc::Sender<Upgrading>,
     /// The client transport is polled outside the swarm, so that its circuits come out as raw
     /// streams.
     client: client::Transport,
+    /// Passes on the circuits that other nodes open to this agent.
     circuits: mpsc::Sender<RawStream>,
     ids: HashMap<NodeName, PeerId>,
+    /// The callers that wait for a joined lane to be established.
     joining: HashMap<PeerId, oneshot::Sender<()>>,
     reservations: HashMap<ListenerId, mpsc::Sender<()>>,
 }
@@ -279,8 +289,8 @@ impl Driver {
         }
     }
 
-    /// Carries out a command. One that cannot be carried out is dropped, which closes its reply
-    /// channel.
+    /// Carries out a command. If that is not possible, the command is dropped, which closes its
+    /// reply channel.
     fn handle(&mut self, command: Command) {
         match command {
             Command::Join(node, id, muxer, done) => {

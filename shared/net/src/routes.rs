@@ -1,5 +1,7 @@
 //! Opens channels and connections by the three routes to a node: dialling it, asking it to dial
 //! back, and a circuit through a relay.
+//!
+//! Start at `Endpoint::open`. The agent decides which routes to try, and in what order.
 
 use std::io;
 use std::sync::Arc;
@@ -23,10 +25,12 @@ use crate::{Channel, ConnectError, Direction, Endpoint, Lane, Peer};
 
 /// How long a route is tried alone before the next one is started too.
 const FALLBACK_DELAY: Duration = Duration::from_secs(1);
-/// Long enough for the kernel to retransmit a SYN once.
+/// The time allowed for a TCP connection. It is long enough for the kernel to retransmit a SYN
+/// once.
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(2_500);
 const CALL_TIMEOUT: Duration = Duration::from_secs(6);
 
+/// A way to get a new lane to a node.
 #[derive(Clone, Debug)]
 pub enum Route {
     /// Dial any of these addresses.
@@ -163,6 +167,7 @@ impl Endpoint {
         }
     }
 
+    /// Asks `node` by call to open a lane to this agent, and waits for that lane.
     async fn request_dial_back(
         &self,
         node: &NodeName,
@@ -191,6 +196,7 @@ impl Endpoint {
         Ok((lane, peer))
     }
 
+    /// Joins the route's relay if needed, and opens a circuit through it.
     async fn circuit(
         &self,
         relay_route: &RelayRoute,
@@ -203,6 +209,7 @@ impl Endpoint {
         self.pool.relays(class).open(relay, to).await
     }
 
+    /// Joins the relay over a new lane, unless it is joined already.
     async fn reach_relay(
         &self,
         relay: &NodeName,

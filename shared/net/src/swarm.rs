@@ -1,5 +1,8 @@
 //! The task that owns the libp2p swarm: request-response for calls, gossipsub for facts, and
 //! Kademlia for finding a node whose address has changed.
+//!
+//! `Endpoint` sends it `Command`s, and it reports `SwarmEvent`s to the agent. Start at
+//! `Driver::run`.
 
 use std::collections::HashMap;
 use std::io;
@@ -142,17 +145,21 @@ impl Behaviour {
     }
 }
 
+/// The task's state: the swarm, and the callers that wait for it.
 pub(crate) struct Driver {
     swarm: Swarm<Behaviour>,
     /// What admission learnt about each peer.
     admitted: Admitted,
+    /// Hands connections that were opened through a relay to the swarm.
     incoming: mpsc::Sender<Upgrading>,
     /// The callers that wait for an adopted connection to be established.
     adopted: Vec<(PeerId, oneshot::Sender<Arc<Peer>>)>,
     connected: HashMap<NodeName, PeerId>,
     connections: HashMap<ConnectionId, Arc<Peer>>,
+    /// The callers that wait for a dial.
     dials: HashMap<ConnectionId, oneshot::Sender<Result<Arc<Peer>, ConnectError>>>,
     calls: HashMap<OutboundRequestId, PendingCall>,
+    /// For making `Responder`s. It is weak, so that the task ends when the endpoint is dropped.
     commands: mpsc::WeakSender<Command>,
 }
 

@@ -106,6 +106,8 @@ where
     upgraded.map_err(io::Error::other)
 }
 
+/// Dials TCP addresses for a swarm. It never listens: accepted connections arrive through
+/// `incoming`.
 pub(crate) struct Transport {
     /// Without an upgrader, the transport cannot dial.
     upgrader: Option<Upgrader>,
