@@ -42,17 +42,18 @@ struct Account {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 struct FlowEntry {
     /// The number of the neighbour's attempt.
-    other: u64,
+    #[serde(rename = "other")]
+    peer_attempt: u64,
     weight: f64,
     /// The attempt whose result holds the flow, until the trainer has taken that.
     pending_in: Option<u64>,
 }
 
-/// The flow between this member's attempt `own` and a neighbour's attempt `other`.
+/// The flow between an attempt of this member and an attempt of a neighbour.
 #[derive(Clone, Debug, PartialEq)]
 pub struct EdgeFlow {
-    pub own: u64,
-    pub other: u64,
+    pub own_attempt: u64,
+    pub peer_attempt: u64,
     pub weight: f64,
 }
 
@@ -62,9 +63,26 @@ pub struct Ledger {
     /// The number of the latest attempt that has begun.
     pub attempt: u64,
     /// The number of the latest attempt that is over.
-    pub ended: u64,
+    #[serde(rename = "ended")]
+    pub last_ended_attempt: u64,
     /// The held slots, oldest first.
-    holds: Vec<HeldSlot>,
+    #[serde(rename = "holds")]
+    held_slots: Vec<HeldSlot>,
+}
+
+impl FlowEntry {
+    /// Whether the flow is in this member's tensors.
+    fn is_applied(&self) -> bool {
+        self.pending_in.is_none()
+    }
+
+    /// Whether `update` shows that the neighbour has applied its side of this flow, or that it has
+    /// freed the slot and so never will. `attempt` is this member's.
+    fn is_settled(&self, attempt: u64, update: &Update) -> bool {
+        let mut claims = update.claims_on(attempt);
+        let their_side = claims.find(|claim| claim.sender_attempt == self.peer_attempt);
+        update.has_released(self.peer_attempt) || their_side.is_some_and(|claim| claim.is_applied)
+    }
 }
 
 impl Account {
@@ -72,14 +90,16 @@ impl Account {
     fn debts(&self, attempt: u64, update: &Update) -> impl Iterator<Item = EdgeFlow> {
         let is_owed = |claim: &&FlowClaim| {
             let is_sound = claim.weight > 0.0 && claim.weight <= 1.0;
-            claim.made && is_sound && self.entries.iter().all(|entry| entry.other != claim.own)
+            let has_own_side =
+                (self.entries.iter()).any(|entry| entry.peer_attempt == claim.sender_attempt);
+            claim.is_applied && is_sound && !has_own_side
         };
         update
             .claims_on(attempt)
             .filter(is_owed)
             .map(move |claim| EdgeFlow {
-                own: attempt,
-                other: claim.own,
+                own_attempt: attempt,
+                peer_attempt: claim.sender_attempt,
                 weight: claim.weight,
             })
     }
@@ -87,56 +107,61 @@ impl Account {
     /// The balance of an attempt that is over, given the neighbour's latest update. Returns `None`
     /// if nothing is left to settle.
     fn balance(&self, attempt: u64, update: Option<&Update>) -> Option<Balance> {
-        let is_applied = self.entries.iter().any(|entry| entry.pending_in.is_none());
-        let unknown = Some(if is_applied {
-            Balance::Unconfirmed
-        } else {
-            Balance::Unknown
-        });
-        let Some(update) = update else { return unknown };
-        let theirs = |entry: &FlowEntry| {
-            update
-                .claims_on(attempt)
-                .find(|claim| claim.own == entry.other)
+        let has_applied = self.entries.iter().any(FlowEntry::is_applied);
+        let awaiting_neighbour = match has_applied {
+            true => Balance::Unconfirmed,
+            false => Balance::Unknown,
         };
-        let is_open = |entry: &&FlowEntry| {
-            !update.has_released(entry.other) && theirs(entry).is_none_or(|claim| !claim.made)
+        let Some(update) = update else {
+            return Some(awaiting_neighbour);
         };
-        let is_paying = self.entries.iter().any(|entry| entry.pending_in.is_some());
-        if is_paying || self.debts(attempt, update).next().is_some() {
+
+        // The attempt is over, so a flow that is still pending is a payment under way.
+        let is_paying = !self.entries.iter().all(FlowEntry::is_applied);
+        let has_debt = self.debts(attempt, update).next().is_some();
+        if is_paying || has_debt {
             return Some(Balance::Owes);
         }
-        if let Some(entry) = self.entries.iter().find(is_open) {
-            let is_known = entry.other <= update.ended;
-            return if is_known {
-                Some(Balance::Owed)
-            } else {
-                unknown
-            };
+
+        // A flow that only this member has applied is owed once the neighbour's attempt is over.
+        let unsettled = self
+            .entries
+            .iter()
+            .find(|entry| !entry.is_settled(attempt, update));
+        if let Some(entry) = unsettled {
+            return Some(match entry.peer_attempt <= update.last_ended_attempt {
+                true => Balance::Owed,
+                false => awaiting_neighbour,
+            });
         }
-        let may_claim = update.heard < attempt && !is_applied;
-        unknown.filter(|_| may_claim || update.claims_on(attempt).any(|claim| !claim.made))
+
+        // This member's flows are settled, but the neighbour may yet apply one of its own.
+        let may_still_claim = update.acknowledged_attempt < attempt && !has_applied;
+        let has_pending_claim = update.claims_on(attempt).any(|claim| !claim.is_applied);
+        (may_still_claim || has_pending_claim).then_some(awaiting_neighbour)
     }
 }
 
 impl Ledger {
     /// Whether the ledger is within its limits. A ledger that a trainer hands back must be checked.
     pub fn is_sound(&self) -> bool {
-        let fits = |hold: &HeldSlot| hold.slot < SLOTS && hold.attempt <= self.attempt;
-        self.holds.len() <= SLOTS && self.holds.iter().all(fits) && self.attempt < u64::MAX / 2
+        let fits = |held: &HeldSlot| held.slot < SLOTS && held.attempt <= self.attempt;
+        self.held_slots.len() <= SLOTS
+            && self.held_slots.iter().all(fits)
+            && self.attempt < u64::MAX / 2
     }
 
     /// Begins an attempt. Returns its slot, and the accounts that were written off to free that
     /// slot.
     pub fn open(&mut self, round: u64, peers: Vec<Occupant>) -> (usize, Vec<(u64, Occupant)>) {
-        let free = (0..SLOTS).find(|slot| self.holds.iter().all(|hold| hold.slot != *slot));
+        let free = (0..SLOTS).find(|slot| self.held_slots.iter().all(|held| held.slot != *slot));
         let (slot, lost) = free.map(|slot| (slot, Vec::new())).unwrap_or_else(|| {
             let HeldSlot {
                 slot,
                 round,
                 accounts,
                 ..
-            } = self.holds.remove(0);
+            } = self.held_slots.remove(0);
             (
                 slot,
                 accounts.into_iter().map(|a| (round, a.peer)).collect(),
@@ -147,7 +172,7 @@ impl Ledger {
             entries: Vec::new(),
         };
         self.attempt += 1;
-        self.holds.push(HeldSlot {
+        self.held_slots.push(HeldSlot {
             attempt: self.attempt,
             round,
             slot,
@@ -158,100 +183,123 @@ impl Ledger {
 
     /// Ends the current attempt. Its flows count only if the trainer has `taken` its result.
     pub fn close(&mut self, taken: bool) {
-        self.ended = self.attempt;
-        for account in self.holds.iter_mut().flat_map(|hold| &mut hold.accounts) {
+        self.last_ended_attempt = self.attempt;
+        for account in self
+            .held_slots
+            .iter_mut()
+            .flat_map(|held| &mut held.accounts)
+        {
             account.entries.retain_mut(|entry| {
-                entry.pending_in.take().is_none() || taken && entry.weight > 0.0
+                let was_applied = entry.pending_in.take().is_none();
+                // A flow of weight 0 moves nothing, so it leaves nothing to settle.
+                let is_applied_now = taken && entry.weight > 0.0;
+                was_applied || is_applied_now
             });
         }
-        self.forget(|_, _| false);
+        self.free_unused_slots();
     }
 
     /// The slot that is held for that attempt, if it still is.
-    pub fn hold(&self, attempt: u64) -> Option<&HeldSlot> {
-        self.holds.iter().find(|hold| hold.attempt == attempt)
+    pub fn held_slot(&self, attempt: u64) -> Option<&HeldSlot> {
+        self.held_slots.iter().find(|held| held.attempt == attempt)
     }
 
     /// The indices of the slots that are held.
     pub fn slots(&self) -> Vec<usize> {
-        self.holds.iter().map(|hold| hold.slot).collect()
+        self.held_slots.iter().map(|held| held.slot).collect()
     }
 
     /// Records a flow of the current attempt. A flow of weight 0 only makes the neighbour keep its
     /// slot meanwhile.
-    pub fn claim(&mut self, peer: TrainerToken, EdgeFlow { own, other, weight }: EdgeFlow) {
+    pub fn claim(&mut self, peer: TrainerToken, flow: EdgeFlow) {
         let pending_in = Some(self.attempt);
-        if let Some(account) = self.account_mut(own, peer) {
+        if let Some(account) = self.account_mut(flow.own_attempt, peer) {
             account.entries.push(FlowEntry {
-                other,
-                weight,
+                peer_attempt: flow.peer_attempt,
+                weight: flow.weight,
                 pending_in,
             });
         }
     }
 
     /// Removes a flow that has not been applied.
-    pub fn withdraw(&mut self, peer: TrainerToken, own: u64, other: u64) {
-        if let Some(account) = self.account_mut(own, peer) {
-            (account.entries).retain(|entry| entry.other != other || entry.pending_in.is_none());
+    pub fn withdraw(&mut self, peer: TrainerToken, flow: &EdgeFlow) {
+        if let Some(account) = self.account_mut(flow.own_attempt, peer) {
+            (account.entries)
+                .retain(|entry| entry.peer_attempt != flow.peer_attempt || entry.is_applied());
         }
     }
 
     /// What to tell `peer`: the attempts whose slots are held for it, and the flows claimed in
     /// them.
     pub fn statement(&self, peer: TrainerToken) -> (Vec<u64>, Vec<FlowClaim>) {
-        let mut holds = Vec::new();
+        let mut held_attempts = Vec::new();
         let mut claims = Vec::new();
-        for (hold, account) in self.accounts().filter(|(_, a)| a.peer.token == peer) {
-            holds.push(hold.attempt);
+        for (held, account) in self.accounts().filter(|(_, a)| a.peer.token == peer) {
+            held_attempts.push(held.attempt);
             claims.extend(account.entries.iter().map(|entry| FlowClaim {
-                own: hold.attempt,
-                other: entry.other,
+                sender_attempt: held.attempt,
+                recipient_attempt: entry.peer_attempt,
                 weight: entry.weight,
-                made: entry.pending_in.is_none(),
+                is_applied: entry.is_applied(),
             }));
         }
-        (holds, claims)
+        (held_attempts, claims)
     }
 
     /// The flows that this member owes the sender of `update`.
     pub fn debts(&self, update: &Update) -> Vec<EdgeFlow> {
-        let with_peer = |(hold, account): &(&HeldSlot, &Account)| {
-            account.peer.token == update.token && hold.attempt <= self.ended
+        let with_peer = |(held, account): &(&HeldSlot, &Account)| {
+            account.peer.token == update.token && held.attempt <= self.last_ended_attempt
         };
         let accounts = self.accounts().filter(with_peer);
         accounts
-            .flat_map(|(hold, a)| a.debts(hold.attempt, update))
+            .flat_map(|(held, a)| a.debts(held.attempt, update))
             .collect()
     }
 
     /// Closes the accounts that this update settles. If `forgiving`, also closes one-sided
     /// accounts.
     pub fn reconcile(&mut self, update: &Update, forgiving: bool) {
-        let ended = self.ended;
-        for hold in self.holds.iter_mut().filter(|hold| hold.attempt <= ended) {
-            hold.accounts.retain(|account| {
-                account.peer.token != update.token
-                    || (account.balance(hold.attempt, Some(update)))
-                        .is_some_and(|balance| !(forgiving && balance.is_one_sided()))
+        let last_ended = self.last_ended_attempt;
+        for held in self
+            .held_slots
+            .iter_mut()
+            .filter(|held| held.attempt <= last_ended)
+        {
+            held.accounts.retain(|account| {
+                if account.peer.token != update.token {
+                    return true;
+                }
+                let is_forgiven = |balance: Balance| forgiving && balance.is_one_sided();
+                let balance = account.balance(held.attempt, Some(update));
+                balance.is_some_and(|balance| !is_forgiven(balance))
             });
         }
-        self.forget(|_, _| false);
+        self.free_unused_slots();
     }
 
     /// Closes, whatever their balance, the accounts for which `gone(attempt, peer)` holds.
     pub fn forget(&mut self, mut gone: impl FnMut(u64, &Occupant) -> bool) {
-        let ended = self.ended;
-        self.holds.retain_mut(|hold| {
-            hold.accounts
-                .retain(|account| !gone(hold.attempt, &account.peer));
-            hold.attempt > ended || !hold.accounts.is_empty()
-        });
+        for held in &mut self.held_slots {
+            held.accounts
+                .retain(|account| !gone(held.attempt, &account.peer));
+        }
+        self.free_unused_slots();
+    }
+
+    /// Frees each slot whose attempt is over and has no account left.
+    fn free_unused_slots(&mut self) {
+        let last_ended = self.last_ended_attempt;
+        (self.held_slots).retain(|held| held.attempt > last_ended || !held.accounts.is_empty());
     }
 
     /// Updates the id of a neighbour whose agent has restarted.
     pub fn update_peer_id(&mut self, occupant: &Occupant) {
-        let accounts = self.holds.iter_mut().flat_map(|hold| &mut hold.accounts);
+        let accounts = self
+            .held_slots
+            .iter_mut()
+            .flat_map(|held| &mut held.accounts);
         for account in accounts.filter(|account| account.peer.token == occupant.token) {
             account.peer.id = occupant.id.clone();
         }
@@ -264,14 +312,14 @@ impl Ledger {
     ) -> impl Iterator<Item = (u64, &'a Occupant, Unsettled)> {
         let over = self
             .accounts()
-            .filter(|(hold, _)| hold.attempt <= self.ended);
-        over.filter_map(move |(hold, account)| {
+            .filter(|(held, _)| held.attempt <= self.last_ended_attempt);
+        over.filter_map(move |(held, account)| {
             let unsettled = Unsettled {
                 member: account.peer.name.clone(),
-                round: hold.round,
-                balance: account.balance(hold.attempt, update_of(account.peer.token))?,
+                round: held.round,
+                balance: account.balance(held.attempt, update_of(account.peer.token))?,
             };
-            Some((hold.attempt, &account.peer, unsettled))
+            Some((held.attempt, &account.peer, unsettled))
         })
     }
 
@@ -285,11 +333,14 @@ impl Ledger {
     }
 
     fn accounts(&self) -> impl Iterator<Item = (&HeldSlot, &Account)> {
-        (self.holds.iter()).flat_map(|hold| hold.accounts.iter().map(move |a| (hold, a)))
+        (self.held_slots.iter()).flat_map(|held| held.accounts.iter().map(move |a| (held, a)))
     }
 
     fn account_mut(&mut self, attempt: u64, peer: TrainerToken) -> Option<&mut Account> {
-        let hold = self.holds.iter_mut().find(|hold| hold.attempt == attempt)?;
-        hold.accounts.iter_mut().find(|a| a.peer.token == peer)
+        let held = self
+            .held_slots
+            .iter_mut()
+            .find(|held| held.attempt == attempt)?;
+        held.accounts.iter_mut().find(|a| a.peer.token == peer)
     }
 }

@@ -37,11 +37,13 @@ pub enum Body {
 /// member numbers its own.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Update {
+    /// Identifies the sender's trainer.
     pub token: TrainerToken,
     /// A sequence number, which orders the updates of one member id.
     pub number: u64,
     /// The sender wants an update in return.
-    pub asks: bool,
+    #[serde(rename = "asks")]
+    pub wants_reply: bool,
     /// The lowest round in which the sender may still mix with the recipient. It is a bare round
     /// number, unlike a training state's position.
     pub position: u64,
@@ -51,12 +53,15 @@ pub struct Update {
     /// The sender's offer for their edge, if it is in an exchange that has one.
     pub offer: Option<Offer>,
     /// The sender's attempts up to this number are over.
-    pub ended: u64,
-    /// The recipient's `ended`, as the sender knows it. The sender makes no new claim on those
-    /// attempts, except to pay a debt.
-    pub heard: u64,
+    #[serde(rename = "ended")]
+    pub last_ended_attempt: u64,
+    /// The recipient's `last_ended_attempt`, as the sender knows it. The sender makes no new claim
+    /// on attempts up to this one, except to pay a debt.
+    #[serde(rename = "heard")]
+    pub acknowledged_attempt: u64,
     /// The attempts whose tensors the sender keeps for the recipient.
-    pub holds: Vec<u64>,
+    #[serde(rename = "holds")]
+    pub held_attempts: Vec<u64>,
     /// The flows with the recipient that the sender has applied, or is about to, in those attempts.
     pub claims: Vec<FlowClaim>,
 }
@@ -72,7 +77,8 @@ pub struct Offer {
     /// Counts the changes to the sender's public copy.
     pub version: u64,
     /// The sender has all that it needs of the recipient's tensors.
-    pub served: bool,
+    #[serde(rename = "served")]
+    pub is_done_pulling: bool,
 }
 
 /// What a member offers to do on an edge.
@@ -88,14 +94,17 @@ pub enum Intent {
     Declines,
 }
 
-/// A flow that the sender applies, between its attempt `own` and the recipient's attempt `other`.
+/// A flow that the sender applies, between one of its attempts and one of the recipient's.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct FlowClaim {
-    pub own: u64,
-    pub other: u64,
+    #[serde(rename = "own")]
+    pub sender_attempt: u64,
+    #[serde(rename = "other")]
+    pub recipient_attempt: u64,
     pub weight: f64,
     /// The flow is in the sender's tensors. Until then, it may still be withdrawn.
-    pub made: bool,
+    #[serde(rename = "made")]
+    pub is_applied: bool,
 }
 
 impl Update {
@@ -103,11 +112,11 @@ impl Update {
     pub fn claims_on(&self, attempt: u64) -> impl Iterator<Item = &FlowClaim> {
         self.claims
             .iter()
-            .filter(move |claim| claim.other == attempt)
+            .filter(move |claim| claim.recipient_attempt == attempt)
     }
 
     /// Whether the sender has freed the slot of its own attempt `attempt`.
     pub fn has_released(&self, attempt: u64) -> bool {
-        attempt <= self.ended && !self.holds.contains(&attempt)
+        attempt <= self.last_ended_attempt && !self.held_attempts.contains(&attempt)
     }
 }

@@ -224,10 +224,12 @@ impl Run {
         let room = self.room();
         let free = membership.free_vertex();
         let must_move = |info: &&mut MemberInfo| {
-            let is_out = membership.occupants.get(&info.occupant.vertex) != Some(&info.occupant);
-            let may =
+            let has_lost_vertex =
+                membership.occupants.get(&info.occupant.vertex) != Some(&info.occupant);
+            let may_move =
                 !info.ranked && info.absence.is_none() && Some(info.schema) == membership.schema;
-            may && (is_out || info.occupant.vertex >= room && free < room)
+            let can_enter_graph = info.occupant.vertex >= room && free < room;
+            may_move && (has_lost_vertex || can_enter_graph)
         };
         let mut infos = self.members.values_mut().map(|member| &mut member.info);
         let Some(info) = infos.find(must_move) else {
@@ -287,9 +289,11 @@ impl Run {
         } else {
             shared.config.assembly
         };
+        // Once its patience is over, the run starts without missing ranks if it has enough members.
+        let awaits_missing = quiet < patience || have < need;
         if is_resumed && quiet >= patience {
             None
-        } else if !missing.is_empty() && (quiet < patience || have < need) {
+        } else if !missing.is_empty() && awaits_missing {
             let noun = if missing.len() == 1 { "rank" } else { "ranks" };
             Some(format!("{noun} {} to attach", list(missing)))
         } else if have < need {

@@ -56,9 +56,10 @@ pub fn parse(text: &str, format: Format, source: &str) -> Result<Parsed, ParseEr
         })
     };
     let is_wide = |width| !body.is_empty() && body.iter().all(|row| row.words.len() == width);
+    let is_plain_edge_list = format == Format::Edges && is_wide(2);
     if rows.iter().any(|row| row.label.is_some()) {
         return finish((counted, labelled(body)?), false);
-    } else if file.has_header || format == Format::Edges && is_wide(2) {
+    } else if file.has_header || is_plain_edge_list {
         return finish((counted, pairs(body, 2)?), false);
     }
     // The other layouts are ambiguous. A reading in which every edge is listed at both its ends

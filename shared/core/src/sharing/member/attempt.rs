@@ -54,7 +54,7 @@ pub struct Edge {
     /// the edge out.
     pub offered: bool,
     /// The neighbour's attempt that must receive this member's tensors before the step ends.
-    pub serves: Option<u64>,
+    pub pending_reader: Option<u64>,
     pub inflow: Option<Inflow>,
     /// The neighbour's round, if the neighbour had already passed this attempt's round.
     pub ahead: Option<u64>,
@@ -85,6 +85,13 @@ pub struct Link {
 pub struct Basis {
     pub version: u64,
     pub links: BTreeMap<TrainerToken, Link>,
+}
+
+impl Edge {
+    /// Whether the neighbour has yet to answer the offer, or to finish its pull.
+    pub fn awaits_neighbour(&self) -> bool {
+        self.state == EdgeState::Waiting || self.pending_reader.is_some()
+    }
 }
 
 impl Inflow {
@@ -141,6 +148,17 @@ impl Attempt {
         self.edges.iter().find(leads_there)
     }
 
+    /// Whether each flow that is carried over from the last round continues in this one, or still
+    /// may.
+    pub fn can_keep_carried_flows(&self) -> bool {
+        self.carried.iter().all(|(&token, link)| {
+            self.edge_to(token).is_some_and(|edge| match &edge.inflow {
+                Some(inflow) => inflow.follows(link),
+                None => edge.state == EdgeState::Waiting,
+            })
+        })
+    }
+
     /// The flows over the attempt's edges, without the payments.
     pub fn mixed(&self) -> impl Iterator<Item = (&Occupant, &Inflow)> {
         (self.edges.iter()).filter_map(|edge| edge.occupant.as_ref().zip(edge.inflow.as_ref()))
@@ -167,6 +185,18 @@ impl Attempt {
         self.mixed()
             .map(|(occupant, _)| occupant.name.clone())
             .collect()
+    }
+
+    /// The round of the nearest neighbour that is ahead, if no offer stands and the member would
+    /// not reach that round anyway.
+    pub fn round_to_skip_to(&self) -> Option<u64> {
+        if self.edges.iter().any(|edge| edge.offered) {
+            return None;
+        }
+        let nearest = self.edges.iter().filter_map(|edge| edge.ahead).min()?;
+        // An attempt that pays debts completes its own round, and so need not skip to the next.
+        let reached = self.round + u64::from(!self.payments.is_empty());
+        (nearest > reached).then_some(nearest)
     }
 
     /// Whether no neighbour took part, not even to decline.

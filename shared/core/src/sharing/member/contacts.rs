@@ -10,7 +10,7 @@
 use std::collections::BTreeSet;
 
 use super::{Context, Member};
-use crate::cluster::{Duration, Level, MemberId, MemberName, Moment};
+use crate::cluster::{Duration, Level, MemberId, Moment};
 use crate::sharing::announcement::{Occupant, TrainerToken};
 use crate::sharing::messages::{Body, Message, Offer, Update};
 use crate::sharing::{EdgeState, MAX_VERTICES, Output};
@@ -18,11 +18,9 @@ use crate::sharing::{EdgeState, MAX_VERTICES, Output};
 /// How often an unanswered update is sent again.
 const RESEND_INTERVAL: Duration = Duration::from_millis(400);
 /// A member that leaves updates unanswered this long is avoided, even if its node seems up.
-const SILENCE_LIMIT: Duration = Duration::from_secs(10);
+pub(super) const SILENCE_LIMIT: Duration = Duration::from_secs(10);
 /// How long a neighbour whose lanes or agent failed is avoided.
 const AVOID_TIME: Duration = Duration::from_secs(30);
-/// An account with a member that has not been heard of for this long is written off.
-const WRITE_OFF_AFTER: Duration = Duration::from_secs(3_600);
 /// The most contacts of one member. Updates from further members are dropped.
 const MAX_CONTACTS: usize = 2 * MAX_VERTICES as usize;
 
@@ -33,22 +31,27 @@ pub struct Contact {
     /// The latest update, with the id that it was sent under.
     update: Option<(MemberId, Update)>,
     /// When the latest update arrived.
-    heard: Option<Moment>,
-    /// An update to the trainer is due.
-    due: bool,
+    heard_at: Option<Moment>,
+    is_update_due: bool,
     last_sent: Moment,
     /// Since when this member has waited for an update.
-    unanswered: Option<Moment>,
+    unanswered_since: Option<Moment>,
     /// When a lane from the trainer last failed.
-    broke: Option<Moment>,
+    lane_failed_at: Option<Moment>,
     /// Until when the edge to the trainer is left out, after its lanes or its agent failed.
     avoided_until: Option<Moment>,
+}
+
+impl Contact {
+    pub fn latest_update(&self) -> Option<&Update> {
+        self.update.as_ref().map(|(_, update)| update)
+    }
 }
 
 impl Member {
     /// The latest update from a trainer.
     pub(super) fn update_of(&self, token: TrainerToken) -> Option<&Update> {
-        Some(&self.contacts.get(&token)?.update.as_ref()?.1)
+        self.contacts.get(&token)?.latest_update()
     }
 
     /// As `update_of`, but ignores an update from another incarnation of the agent, whose offers
@@ -81,23 +84,23 @@ impl Member {
         let contact = self.contacts.entry(token).or_insert_with(|| Contact {
             id: id.clone(),
             update: None,
-            heard: None,
-            due: false,
+            heard_at: None,
+            is_update_due: false,
             last_sent: Moment::START,
-            unanswered: None,
-            broke: None,
+            unanswered_since: None,
+            lane_failed_at: None,
             avoided_until: None,
         });
         if contact.id < *id {
             contact.id = id.clone();
-            contact.unanswered = None;
+            contact.unanswered_since = None;
             contact.avoided_until = None;
         }
         contact
     }
 
     pub(super) fn queue_update(&mut self, occupant: &Occupant) {
-        self.contact(occupant.token, &occupant.id).due = true;
+        self.contact(occupant.token, &occupant.id).is_update_due = true;
     }
 
     /// Queues an update for each neighbour that the attempt concerns, and for any other member that
@@ -117,8 +120,11 @@ impl Member {
             self.queue_update(occupant);
         }
         for contact in self.contacts.values_mut() {
-            let offer = contact.update.as_ref().and_then(|(_, w)| w.offer.as_ref());
-            contact.due |= offer.is_some_and(|offer| offer.round <= round && !offer.served);
+            let offer = contact
+                .latest_update()
+                .and_then(|update| update.offer.as_ref());
+            contact.is_update_due |=
+                offer.is_some_and(|offer| offer.round <= round && !offer.is_done_pulling);
         }
     }
 
@@ -127,7 +133,7 @@ impl Member {
     pub(super) fn breaks_again(&mut self, cx: &Context, occupant: &Occupant) -> bool {
         let before = self
             .contact(occupant.token, &occupant.id)
-            .broke
+            .lane_failed_at
             .replace(cx.now);
         before.is_some_and(|before| cx.now - before < AVOID_TIME * 2.0)
     }
@@ -161,58 +167,54 @@ impl Member {
         if self.contacts.len() >= MAX_CONTACTS && !self.contacts.contains_key(&update.token) {
             return;
         }
-        let is_passed = |offer: &Offer| !offer.served && offer.round < self.position(update.token);
-        let has_passed = update.offer.as_ref().is_some_and(is_passed);
-        // A sender that holds a slot on which this member has no claim is waiting to hear that.
-        let (_, claims) = self.ledger.statement(update.token);
-        let is_idle =
-            |&attempt: &u64| attempt <= update.ended && claims.iter().all(|c| c.other != attempt);
-        let holds_in_vain = update.holds.iter().any(is_idle);
+        let is_offer_late = update.offer.as_ref().is_some_and(|offer| {
+            !offer.is_done_pulling && offer.round < self.position(update.token)
+        });
+        let holds_needless_slot = self.holds_needless_slot(&update);
         let contact = self.contact(update.token, &from);
-        let held = contact.update.as_ref();
-        if held.is_some_and(|(id, held)| (id, held.number) >= (&from, update.number)) {
+        let previous = contact.update.as_ref();
+        if previous.is_some_and(|(id, previous)| (id, previous.number) >= (&from, update.number)) {
             return;
         }
-        let has_ended = held.is_none_or(|(_, held)| held.ended < update.ended);
-        let is_new_offer = held.is_none_or(|(_, held)| held.offer != update.offer);
+        let previous = previous.map(|(_, previous)| previous);
+
+        // The sender can free such a slot only when it hears that this member has no claim on it.
+        let has_ended_attempt =
+            previous.is_none_or(|previous| previous.last_ended_attempt < update.last_ended_attempt);
+        let awaits_release = has_ended_attempt && holds_needless_slot;
+
+        // The sender waits on an offer until it hears that this member will not take it up.
+        let has_new_offer = update.offer.is_some()
+            && previous.is_none_or(|previous| previous.offer != update.offer);
         let is_avoided = contact.avoided_until.is_some();
-        contact.due |= update.asks
-            || has_ended && holds_in_vain
-            || is_new_offer && update.offer.is_some() && (has_passed || is_avoided);
-        contact.heard = Some(cx.now);
-        contact.unanswered = None;
+        let awaits_refusal = has_new_offer && (is_offer_late || is_avoided);
+
+        contact.is_update_due |= update.wants_reply || awaits_release || awaits_refusal;
+        contact.heard_at = Some(cx.now);
+        contact.unanswered_since = None;
         contact.update = Some((from, update));
     }
 
-    /// Closes the accounts that are settled, and forgets the members that have gone.
-    pub(super) fn review_contacts(&mut self, cx: &mut Context) {
-        let open: Vec<_> = self.ledger.peers().cloned().collect();
-        for peer in &open {
-            let occupant = cx.membership.find(peer.token).unwrap_or(peer);
-            self.ledger.update_peer_id(occupant);
-            let heard = *self
-                .contact(occupant.token, &occupant.id)
-                .heard
-                .get_or_insert(cx.now);
-            if let Some((_, update)) = &self.contacts[&occupant.token].update {
-                self.ledger
-                    .reconcile(update, !self.spec.method.keeps_the_mean());
-            }
-            if cx.membership.find(occupant.token).is_some() {
-                continue;
-            }
-            let is_here = occupant.id.node == self.info.occupant.id.node;
-            let has_left = is_here || cx.directory.has_left(cx.run, &occupant.id);
-            let is_replaced = !cx.membership.knows(occupant.token)
-                && cx.membership.occupants.contains_key(&occupant.vertex);
-            if has_left && !cx.membership.knows(occupant.token) {
-                self.give_up_on(cx, occupant.token, "it has left");
-            } else if is_replaced && cx.now - heard >= SILENCE_LIMIT {
-                self.give_up_on(cx, occupant.token, "another has taken its place");
-            } else if cx.now - heard >= WRITE_OFF_AFTER {
-                self.give_up_on(cx, occupant.token, "it has not come back");
-            }
-        }
+    /// Whether the sender of `update` keeps the slot of an ended attempt on which this member has
+    /// no claim.
+    fn holds_needless_slot(&self, update: &Update) -> bool {
+        let (_, claims) = self.ledger.statement(update.token);
+        update.held_attempts.iter().any(|&attempt| {
+            let is_claimed = claims
+                .iter()
+                .any(|claim| claim.recipient_attempt == attempt);
+            attempt <= update.last_ended_attempt && !is_claimed
+        })
+    }
+
+    /// How long `occupant` has been silent. If it was never heard, the clock starts now.
+    pub(super) fn time_silence(&mut self, now: Moment, occupant: &Occupant) -> Duration {
+        let contact = self.contact(occupant.token, &occupant.id);
+        now - *contact.heard_at.get_or_insert(now)
+    }
+
+    /// Ends the avoidances that are over, and forgets the members that have gone.
+    pub(super) fn review_contacts(&mut self, cx: &Context) {
         let ledger = &self.ledger;
         let attempt = self.step.as_ref().and_then(|s| s.attempt.as_ref());
         self.contacts.retain(|&token, contact| {
@@ -221,51 +223,30 @@ impl Member {
             (contact.avoided_until).take_if(|until| cx.now >= *until || is_absent);
             // Keep a recent sender, whose announcement may be on the way.
             let is_recent = contact
-                .heard
+                .heard_at
                 .is_some_and(|heard| cx.now - heard < SILENCE_LIMIT);
             let is_used = attempt.is_some_and(|attempt| attempt.edge_to(token).is_some());
-            cx.membership.knows(token) || is_recent || is_used || ledger.deals_with(token)
+            let is_needed = is_used || ledger.deals_with(token);
+            cx.membership.knows(token) || is_recent || is_needed
         });
     }
 
-    /// Writes off the accounts of past attempts with a trainer.
-    fn give_up_on(&mut self, cx: &mut Context, token: TrainerToken, cause: &str) {
-        let open = self.ledger.unsettled(|token| self.update_of(token));
-        for (.., unsettled) in open.filter(|(_, peer, _)| peer.token == token) {
-            if unsettled.balance.is_one_sided() {
-                self.write_off(cx, &unsettled.member, unsettled.round, cause);
-            }
+    /// The trainers from which this member needs an update: to settle an account, or to finish an
+    /// edge of its attempt.
+    fn awaited_trainers(&self) -> BTreeSet<TrainerToken> {
+        let unsettled = self.ledger.unsettled(|token| self.update_of(token));
+        let mut awaited: BTreeSet<_> = unsettled.map(|(_, peer, _)| peer.token).collect();
+        if let Some(attempt) = self.attempt().filter(|attempt| attempt.is_open()) {
+            let edges = attempt.edges.iter().filter(|edge| edge.awaits_neighbour());
+            awaited.extend(edges.filter_map(|edge| Some(edge.occupant.as_ref()?.token)));
         }
-        let ended = self.ledger.ended;
-        self.ledger
-            .forget(|attempt, peer| peer.token == token && attempt <= ended);
+        awaited
     }
 
-    /// Logs that a one-sided edge will never be compensated.
-    pub(super) fn write_off(&self, cx: &mut Context, peer: &MemberName, round: u64, cause: &str) {
-        let own = &self.info.occupant.name;
-        let text = format!("{own} gives up evening out round {round} with {peer}: {cause}");
-        cx.log_event(Level::Warning, "edge_written_off", text);
-    }
-
-    /// Sends the updates that are due.
+    /// Sends the updates that are due, and avoids the neighbours that have not answered for too
+    /// long.
     pub(super) fn send_updates(&mut self, cx: &mut Context) {
-        let open = self.ledger.unsettled(|token| self.update_of(token));
-        let mut awaited: BTreeSet<_> = open.map(|(_, peer, _)| peer.token).collect();
-        for edge in self
-            .attempt()
-            .filter(|t| t.is_open())
-            .iter()
-            .flat_map(|t| &t.edges)
-        {
-            let is_open = edge.state == EdgeState::Waiting || edge.serves.is_some();
-            awaited.extend(
-                edge.occupant
-                    .iter()
-                    .filter(|_| is_open)
-                    .map(|occupant| occupant.token),
-            );
-        }
+        let awaited = self.awaited_trainers();
         let mut due = Vec::new();
         let mut silent = Vec::new();
         for (&token, contact) in &mut self.contacts {
@@ -273,28 +254,28 @@ impl Member {
                 .contains(&token)
                 .then(|| cx.membership.find(token))
                 .flatten();
-            let since = occupant.map(|_| contact.unanswered.unwrap_or(cx.now));
+            let since = occupant.map(|_| contact.unanswered_since.unwrap_or(cx.now));
             // Time in which this agent was paused does not count as the neighbour's silence.
             let has_slept = cx.now - contact.last_sent > RESEND_INTERVAL * 4.0;
-            contact.unanswered = since.map(|since| if has_slept { cx.now } else { since });
+            contact.unanswered_since = since.map(|since| if has_slept { cx.now } else { since });
             if contact
-                .unanswered
+                .unanswered_since
                 .is_some_and(|since| cx.now - since >= SILENCE_LIMIT)
             {
                 silent.extend(occupant);
             }
-            let asks = occupant.is_some() && cx.now - contact.last_sent >= RESEND_INTERVAL;
-            if std::mem::take(&mut contact.due) || asks {
+            let wants_reply = occupant.is_some() && cx.now - contact.last_sent >= RESEND_INTERVAL;
+            if std::mem::take(&mut contact.is_update_due) || wants_reply {
                 contact.last_sent = cx.now;
-                due.push((token, contact.id.clone(), asks));
+                due.push((token, contact.id.clone(), wants_reply));
             }
         }
         for occupant in silent {
             self.avoid(cx, occupant, "its agent does not answer");
         }
-        for (token, id, asks) in due {
+        for (token, id, wants_reply) in due {
             self.updates_sent += 1;
-            self.send(cx, &id, Body::Update(self.update_to(token, asks)));
+            self.send(cx, &id, Body::Update(self.update_to(token, wants_reply)));
         }
     }
 
@@ -308,7 +289,7 @@ impl Member {
     }
 
     /// Builds the update for a trainer.
-    fn update_to(&self, token: TrainerToken, asks: bool) -> Update {
+    fn update_to(&self, token: TrainerToken, wants_reply: bool) -> Update {
         let offer = self
             .attempt()
             .filter(|attempt| attempt.is_open())
@@ -320,20 +301,22 @@ impl Member {
                     degree: attempt.degree() as u32,
                     intent: attempt.intent(edge),
                     version: self.version,
-                    served: !matches!(edge.state, EdgeState::Waiting | EdgeState::Moving),
+                    is_done_pulling: !matches!(edge.state, EdgeState::Waiting | EdgeState::Moving),
                 })
             });
-        let (holds, claims) = self.ledger.statement(token);
+        let (held_attempts, claims) = self.ledger.statement(token);
         Update {
             token: self.info.occupant.token,
             number: self.updates_sent,
-            asks,
+            wants_reply,
             position: self.position(token),
             avoids: (self.contacts.get(&token)).is_some_and(|c| c.avoided_until.is_some()),
             offer,
-            ended: self.ledger.ended,
-            heard: self.update_of(token).map_or(0, |update| update.ended),
-            holds,
+            last_ended_attempt: self.ledger.last_ended_attempt,
+            acknowledged_attempt: self
+                .update_of(token)
+                .map_or(0, |update| update.last_ended_attempt),
+            held_attempts,
             claims,
         }
     }

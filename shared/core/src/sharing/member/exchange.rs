@@ -54,15 +54,20 @@ fn decide_edge(attempt: &Attempt, edge: &Edge, update: Option<&Update>) -> EdgeD
         .offer
         .as_ref()
         .filter(|offer| offer.round == attempt.round);
+    // An offer pairs with one attempt only, and this one may have gone to an earlier attempt.
     let is_taken = |offer: &Offer| {
-        (update.claims.iter())
-            .any(|claim| claim.own == offer.attempt && claim.other != attempt.number)
+        (update.claims.iter()).any(|claim| {
+            claim.sender_attempt == offer.attempt && claim.recipient_attempt != attempt.number
+        })
     };
     let Some(offer) = offer.filter(|offer| !is_taken(offer)) else {
-        return match update.position > attempt.round || offer.is_some() {
-            _ if update.avoids => EdgeDecision::Dropped(EdgeState::Broken),
-            true => EdgeDecision::Dropped(EdgeState::Passed),
-            false => EdgeDecision::Undecided,
+        let is_offer_taken = offer.is_some();
+        return if update.avoids {
+            EdgeDecision::Dropped(EdgeState::Broken)
+        } else if update.position > attempt.round || is_offer_taken {
+            EdgeDecision::Dropped(EdgeState::Passed)
+        } else {
+            EdgeDecision::Undecided
         };
     };
     match (attempt.intent(edge), offer.intent) {
@@ -71,6 +76,7 @@ fn decide_edge(attempt: &Attempt, edge: &Edge, update: Option<&Update>) -> EdgeD
             EdgeDecision::Idle(EdgeState::Declined)
         }
         (Intent::Adopts, Intent::Adopts) => EdgeDecision::Idle(EdgeState::Adopting),
+        // A new member copies one neighbour only.
         (Intent::Adopts, _) if attempt.mixed().next().is_some() => {
             EdgeDecision::Idle(EdgeState::Adopting)
         }
@@ -85,11 +91,11 @@ impl Member {
     /// unreachable neighbours. If the sum now holds a flow that it should not, the sum is
     /// restarted. Last, it starts the missing pulls, and ends the exchange if every flow is in.
     pub(super) fn exchange(&mut self, cx: &mut Context) {
-        let is_on = |attempt: &mut Attempt| attempt.phase == Phase::Exchanging;
+        let is_exchanging = |attempt: &mut Attempt| attempt.phase == Phase::Exchanging;
         let Some(mut attempt) = self
             .step
             .as_mut()
-            .and_then(|step| step.attempt.take_if(is_on))
+            .and_then(|step| step.attempt.take_if(is_exchanging))
         else {
             return;
         };
@@ -97,27 +103,27 @@ impl Member {
         for index in 0..attempt.edges.len() {
             is_sum_invalid |= self.review_edge(cx, &mut attempt, index);
         }
-        attempt.payments.retain(|(occupant, inflow)| {
-            let stays = inflow.is_whole || self.obstacle(cx, occupant).is_none();
-            if !stays {
-                (self.ledger).withdraw(occupant.token, inflow.flow.own, inflow.flow.other);
-                is_sum_invalid |= inflow.pull.is_some();
-            }
-            stays
-        });
-        let continues = |(token, link)| {
-            attempt
-                .edge_to(token)
-                .is_some_and(|edge| match &edge.inflow {
-                    Some(inflow) => inflow.follows(link),
-                    None => edge.state == EdgeState::Waiting,
-                })
-        };
-        if is_sum_invalid || !attempt.carried.iter().map(|(t, l)| (*t, l)).all(continues) {
+        is_sum_invalid |= self.drop_unreachable_payments(cx, &mut attempt);
+        if is_sum_invalid || !attempt.can_keep_carried_flows() {
             self.restart_sum(cx, &mut attempt);
         }
         self.pull(cx, &mut attempt);
         self.conclude(cx, attempt);
+    }
+
+    /// Drops the unfinished payments to unreachable neighbours. Returns whether one of them had
+    /// begun, which invalidates the sum.
+    fn drop_unreachable_payments(&mut self, cx: &Context, attempt: &mut Attempt) -> bool {
+        let mut had_begun = false;
+        attempt.payments.retain(|(occupant, inflow)| {
+            let stays = inflow.is_whole || self.obstacle(cx, occupant).is_none();
+            if !stays {
+                self.ledger.withdraw(occupant.token, &inflow.flow);
+                had_begun |= inflow.pull.is_some();
+            }
+            stays
+        });
+        had_begun
     }
 
     /// Advances one edge. Returns whether a flow that had begun was dropped, which invalidates the
@@ -141,11 +147,12 @@ impl Member {
             }
             _ => EdgeDecision::Undecided,
         };
-        let still_takes = |their_attempt: &u64| {
+        let is_still_pulling = |their_attempt: &u64| {
             let offer = update.and_then(|update| update.offer.as_ref());
-            obstacle.is_none() && offer.is_some_and(|o| o.attempt == *their_attempt && !o.served)
+            obstacle.is_none()
+                && offer.is_some_and(|o| o.attempt == *their_attempt && !o.is_done_pulling)
         };
-        attempt.edges[index].serves = edge.serves.filter(still_takes);
+        attempt.edges[index].pending_reader = edge.pending_reader.filter(is_still_pulling);
         match decision {
             EdgeDecision::Undecided => return false,
             EdgeDecision::Idle(state) => attempt.edges[index].state = state,
@@ -166,16 +173,17 @@ impl Member {
     fn pair(&mut self, attempt: &mut Attempt, index: usize, occupant: &Occupant, offer: &Offer) {
         let weight = metropolis(attempt.degree(), offer.degree as usize) * self.spec.method.gain();
         let edge = &mut attempt.edges[index];
-        edge.serves = (!attempt.adopts && !offer.served).then_some(offer.attempt);
+        edge.pending_reader = (!attempt.adopts && !offer.is_done_pulling).then_some(offer.attempt);
         if offer.intent == Intent::Adopts {
             edge.state = EdgeState::Adopting;
             return;
         }
         let flow = |weight| EdgeFlow {
-            own: attempt.number,
-            other: offer.attempt,
+            own_attempt: attempt.number,
+            peer_attempt: offer.attempt,
             weight,
         };
+        // An adopter takes the neighbour's tensors whole, and the neighbour owes nothing for that.
         let (claimed, pulled) = if attempt.adopts {
             (0.0, 1.0)
         } else {
@@ -190,13 +198,13 @@ impl Member {
     fn drop_edge(&mut self, edge: &mut Edge, state: EdgeState) -> bool {
         edge.state = state;
         edge.offered = false;
-        edge.serves = None;
+        edge.pending_reader = None;
         let (Some(occupant), inflow) = (&edge.occupant, edge.inflow.take()) else {
             return false;
         };
         self.queue_update(occupant);
         inflow.is_some_and(|Inflow { flow, pull, .. }| {
-            self.ledger.withdraw(occupant.token, flow.own, flow.other);
+            self.ledger.withdraw(occupant.token, &flow);
             pull.is_some()
         })
     }
@@ -227,16 +235,19 @@ impl Member {
         let adopts = attempt.adopts;
         let carried = std::mem::take(&mut attempt.carried);
         for (occupant, inflow, is_payment) in attempt.inflows_mut() {
-            let Some(hold) = self
+            let Some(held) = self
                 .ledger
-                .hold(inflow.flow.own)
+                .held_slot(inflow.flow.own_attempt)
                 .filter(|_| inflow.pull.is_none())
             else {
                 continue;
             };
             let from_zero = (self.version, inflow.version) == (1, 1);
-            let by_changes = !is_payment && (carried.contains_key(&occupant.token) || from_zero);
-            let form = match adopts || is_choco && !by_changes {
+            // Under CHOCO a message is only the change to a public copy. That is enough if the sum
+            // has the flow between the copies before it, or if those were both zero.
+            let has_basis = carried.contains_key(&occupant.token) || from_zero;
+            let needs_whole_copy = is_choco && (is_payment || !has_basis);
+            let form = match adopts || needs_whole_copy {
                 true => Form::Whole,
                 false => Form::Message,
             };
@@ -249,13 +260,13 @@ impl Member {
                     asker: self.id(),
                     vertex: self.info.occupant.vertex,
                     source: occupant.id.clone(),
-                    attempt: inflow.flow.other,
+                    attempt: inflow.flow.peer_attempt,
                     form,
                 },
                 vertex: occupant.vertex,
-                attempt: hold.attempt,
-                slot: hold.slot,
-                round: hold.round,
+                attempt: held.attempt,
+                slot: held.slot,
+                round: held.round,
                 weight: inflow.flow.weight,
             })));
         }
@@ -264,16 +275,19 @@ impl Member {
 
     /// Takes the result of a pull. An error comes with whether part of the flow had been added.
     pub fn pulled(&mut self, cx: &mut Context, number: u64, result: Result<(), (PullError, bool)>) {
-        let is_it = |inflow: &Inflow| inflow.pull.is_some_and(|(pull, _)| pull == number);
-        let has_it = |attempt: &mut Attempt| attempt.inflows().any(|(_, inflow)| is_it(inflow));
+        let is_this_pull = |inflow: &Inflow| inflow.pull.is_some_and(|(pull, _)| pull == number);
+        let has_this_pull =
+            |attempt: &mut Attempt| attempt.inflows().any(|(_, inflow)| is_this_pull(inflow));
         let Some(mut attempt) = self
             .step
             .as_mut()
-            .and_then(|step| step.attempt.take_if(has_it))
+            .and_then(|step| step.attempt.take_if(has_this_pull))
         else {
             return;
         };
-        let found = attempt.inflows_mut().find(|(_, inflow, _)| is_it(inflow));
+        let found = attempt
+            .inflows_mut()
+            .find(|(_, inflow, _)| is_this_pull(inflow));
         if let Some((occupant, inflow, is_payment)) = found {
             let occupant = occupant.clone();
             let flow = inflow.flow.clone();
@@ -286,21 +300,25 @@ impl Member {
             inflow.is_whole = result.is_ok();
             inflow.has_failed = result.is_err();
             inflow.pull.take_if(|_| result.is_err());
-            let is_its =
+            let is_pulled_edge =
                 |edge: &&mut Edge| !is_payment && edge.occupant.as_ref() == Some(&occupant);
-            match (attempt.edges.iter_mut().find(is_its), state.is_fault()) {
+            match (
+                attempt.edges.iter_mut().find(is_pulled_edge),
+                state.is_fault(),
+            ) {
                 (Some(edge), true) => _ = self.drop_edge(edge, state),
                 (Some(edge), false) => edge.state = state,
                 (None, true) => {
-                    self.ledger.withdraw(occupant.token, flow.own, flow.other);
+                    self.ledger.withdraw(occupant.token, &flow);
                     (attempt.payments)
                         .retain(|(to, inflow)| (to, &inflow.flow) != (&occupant, &flow));
                 }
+                // A payment that is whole or will be retried has no edge to update.
                 (None, false) => {}
             }
             self.queue_update(&occupant);
         }
-        if result.is_err_and(|(_, is_touched)| is_touched) {
+        if result.is_err_and(|(_, is_partly_added)| is_partly_added) {
             self.restart_sum(cx, &mut attempt);
         }
         self.put_back(attempt);
@@ -325,8 +343,9 @@ impl Member {
             PullError::Refused => EdgeState::Passed,
             PullError::Corrupt => {
                 // That flow can never be had, so no later attempt must try to pay it.
-                (self.ledger)
-                    .forget(|attempt, peer| (attempt, peer.token) == (flow.own, occupant.token));
+                (self.ledger).forget(|attempt, peer| {
+                    (attempt, peer.token) == (flow.own_attempt, occupant.token)
+                });
                 let own = &self.info.occupant.name;
                 let name = &occupant.name;
                 let text = format!("{name} sent NaN or infinity to {own}, which left it out");
@@ -339,20 +358,13 @@ impl Member {
     /// Ends the exchange if every edge is decided, or skips to a later round if all neighbours are
     /// ahead.
     fn conclude(&mut self, cx: &mut Context, mut attempt: Attempt) {
-        let is_open = |edge: &Edge| edge.state == EdgeState::Waiting || edge.serves.is_some();
-        let is_done =
-            !attempt.edges.iter().any(is_open) && attempt.inflows().all(|(_, i)| i.is_whole);
-        let nearest = attempt.edges.iter().filter_map(|edge| edge.ahead).min();
-        // An attempt that pays debts completes its own round, and so need not skip to the next.
-        let is_behind =
-            |&nearest: &u64| nearest > attempt.round + u64::from(!attempt.payments.is_empty());
-        let skip_to = nearest.filter(|_| attempt.edges.iter().all(|edge| !edge.offered));
-        let skips = self.step.as_mut().map(|step| &mut step.skips);
-        if let Some((round, skips)) = skip_to
-            .filter(is_behind)
-            .zip(skips.filter(|n| **n < MAX_SKIPS))
+        let is_done = !attempt.edges.iter().any(Edge::awaits_neighbour)
+            && attempt.inflows().all(|(_, inflow)| inflow.is_whole);
+        if let Some(round) = attempt.round_to_skip_to()
+            && let Some(step) = &mut self.step
+            && step.skips < MAX_SKIPS
         {
-            *skips += 1;
+            step.skips += 1;
             self.put_back(attempt);
             self.close_attempt(cx, false);
             self.round = round;
@@ -373,24 +385,24 @@ impl Member {
         }
     }
 
-    /// Closes the attempt. If it `counts`, the member has completed its round.
-    pub(super) fn close_attempt(&mut self, cx: &mut Context, counts: bool) {
+    /// Closes the attempt. `is_completed` says that the member has completed its round with it.
+    pub(super) fn close_attempt(&mut self, cx: &mut Context, is_completed: bool) {
         self.queue_updates();
         let edges = self.edges(cx.now);
         let Some(attempt) = self.step.as_mut().and_then(|step| step.attempt.take()) else {
             return;
         };
-        self.ledger.close(counts);
+        self.ledger.close(is_completed);
         cx.out.push_back(Output::Halt { member: self.id() });
         if attempt.phase == Phase::Packing {
             // Whether the public copy has changed is unknown, so skip a version.
             self.version += 2;
             self.basis = None;
         }
-        if !counts {
+        if !is_completed {
             return;
         }
-        self.last_counted = attempt.number;
+        self.last_completed_attempt = attempt.number;
         self.report_round(cx, &attempt, edges);
         let furthest = attempt.edges.iter().filter_map(|edge| edge.ahead).max();
         self.alone = attempt.had_no_neighbour();

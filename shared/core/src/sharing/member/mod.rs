@@ -4,8 +4,29 @@
 //! tensors (`exchange`), and ends when the trainer has added the sum to its tensors. That addition
 //! is the only commit point, so a step can be cancelled at any moment before it.
 //!
+//! # An exchange between two members
+//!
+//! A and B are neighbours in round 7. Each is the *occupant* of a vertex of the graph, and the
+//! other knows it by its *token*, a random number that outlasts a restart of its agent.
+//!
+//! 1. A begins an *attempt* at round 7. Its trainer copies the tensors into a *slot*, a buffer in
+//!    shared memory, and A opens an *account* with B: a record of what each did with that slot.
+//! 2. A sends B an *update*, the message that holds all that B needs to know of A. It carries an
+//!    *offer*: "I will mix with you in round 7". B does the same.
+//! 3. A sees B's offer and records a *claim*: "I am adding the *flow* `weight · (B − A)`". It
+//!    *pulls* the tensors from B's slot, and says in its next update that it is done pulling.
+//! 4. When B is done pulling too, A's trainer adds the flow, and A's claim becomes *applied*.
+//! 5. A *holds* its slot until an update shows that B's claim is applied as well. Then the account
+//!    closes, and the slot is free.
+//!
+//! If B's step is cancelled before its trainer adds the flow, only A has moved, and the run's mean
+//! has shifted. B has a *debt*, and both hold their slots. B's next attempt makes the *payment*: it
+//! pulls A's old slot, and adds the flow that it missed. If B never returns, A *writes off* the
+//! account (`accounts`).
+//!
 //! Start at [`Member::advance`].
 
+mod accounts;
 mod attempt;
 mod contacts;
 mod exchange;
@@ -170,7 +191,7 @@ pub struct Member {
     adoptions: usize,
     ledger: Ledger,
     /// The last attempt that completed a round.
-    last_counted: u64,
+    last_completed_attempt: u64,
     contacts: BTreeMap<TrainerToken, Contact>,
     updates_sent: u64,
     /// How many pulls the member has started, which numbers them.
@@ -230,7 +251,7 @@ impl Member {
             origin: round,
             adoptions: 0,
             ledger,
-            last_counted: 0,
+            last_completed_attempt: 0,
             contacts: BTreeMap::new(),
             updates_sent: 0,
             pulls: 0,
@@ -284,8 +305,8 @@ impl Member {
         let is_unpacked = self
             .attempt()
             .is_some_and(|t| t.number == attempt && !t.is_open());
-        let hold = self.ledger.hold(attempt).filter(|_| !is_unpacked)?;
-        Some((hold.slot, hold.round))
+        let held = self.ledger.held_slot(attempt).filter(|_| !is_unpacked)?;
+        Some((held.slot, held.round))
     }
 
     /// Begins a step, and ends any that was left open.
@@ -356,6 +377,7 @@ impl Member {
     /// Does whatever is due: settles accounts, advances the exchange or opens an attempt, times the
     /// step out, and sends updates.
     pub fn advance(&mut self, cx: &mut Context) {
+        self.review_accounts(cx);
         self.review_contacts(cx);
         self.exchange(cx);
         self.prepare(cx);
@@ -389,8 +411,8 @@ impl Member {
                 cx.log_event(Level::Info, "step_cancelled", format!("{name}: {text}"));
             }
         }
-        let counts = matches!(ending, Ending::Done { .. } | Ending::NotFinite { .. });
-        self.close_attempt(cx, counts);
+        let is_completed = matches!(ending, Ending::Done { .. } | Ending::NotFinite { .. });
+        self.close_attempt(cx, is_completed);
         let status = StepStatus {
             wait: None,
             ..status

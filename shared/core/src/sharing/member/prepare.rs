@@ -155,15 +155,18 @@ impl Member {
     fn unfinished_neighbours(&self, cx: &Context) -> Vec<MemberName> {
         let is_cheap =
             self.spec.layout.bytes() <= CHEAP_SLOT_BYTES && !self.spec.method.has_public_copy();
-        let spare = u64::from(is_cheap && self.last_counted == self.ledger.ended);
+        let spare_slots =
+            u64::from(is_cheap && self.last_completed_attempt == self.ledger.last_ended_attempt);
         let is_patient =
             (self.step.as_ref()).is_some_and(|step| cx.now - step.last_progress < SETTLEMENT_WAIT);
         let open = self.ledger.unsettled(|token| self.update_of(token));
         let awaited = open.filter(|(attempt, peer, unsettled)| {
-            let is_there = self.reachable(cx, peer.token).is_some();
-            let is_due = attempt + spare <= self.ledger.ended;
-            let is_safe = unsettled.round < self.round || is_patient;
-            is_due && is_safe && is_there && !unsettled.balance.is_one_sided()
+            // A one-sided account is closed by a payment, which waiting would not bring.
+            let is_undecided = !unsettled.balance.is_one_sided();
+            let can_settle = is_undecided && self.reachable(cx, peer.token).is_some();
+            let needs_its_slot = attempt + spare_slots <= self.ledger.last_ended_attempt;
+            let may_wait = unsettled.round < self.round || is_patient;
+            can_settle && needs_its_slot && may_wait
         });
         awaited.map(|(.., unsettled)| unsettled.member).collect()
     }
@@ -183,7 +186,7 @@ impl Member {
                 chosen: true,
                 state: obstacle.unwrap_or(EdgeState::Waiting),
                 offered: obstacle.is_none(),
-                serves: None,
+                pending_reader: None,
                 inflow: None,
                 ahead: None,
             }
@@ -193,7 +196,7 @@ impl Member {
         let peers = peers.filter_map(|edge| edge.occupant.clone()).collect();
         let (slot, lost) = self.ledger.open(self.round, peers);
         for (round, peer) in lost {
-            self.write_off(cx, &peer.name, round, "it has no slot left");
+            self.log_write_off(cx, &peer.name, round, "it has no slot left");
         }
         let attempt = Attempt {
             number: self.ledger.attempt,

@@ -128,7 +128,7 @@ impl Member {
                 (WaitKind::Tensors, text, sources)
             }
             Phase::Exchanging => {
-                let takers = of(|edge| edge.serves.is_some());
+                let takers = of(|edge| edge.pending_reader.is_some());
                 let text = format!("{} to receive its tensors", list(&takers));
                 (WaitKind::Tensors, text, takers)
             }
@@ -204,7 +204,7 @@ impl Member {
         for (occupant, inflow) in &attempt.payments {
             let then = self
                 .ledger
-                .hold(inflow.flow.own)
+                .held_slot(inflow.flow.own_attempt)
                 .map_or(0, |hold| hold.round);
             let name = &occupant.name;
             let text =
