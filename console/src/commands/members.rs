@@ -70,7 +70,7 @@ fn document(member: &RunMember) -> Value {
         "bandwidth": status.bandwidth,
         "bandwidth_declared": status.bandwidth_declared,
         "share": status.share,
-        "behind": status.behind,
+        "behind": status.is_outcome_unknown,
         "catching_up": status.lineage.as_ref().is_some_and(|lineage| lineage.follows),
         "frozen": status.frozen && !member.is_evicted(),
         "evicted": member.is_evicted(),

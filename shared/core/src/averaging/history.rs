@@ -26,11 +26,15 @@ impl History {
     pub fn record(&mut self, now: Moment, step: StepStatus) {
         self.gathered += gathered(&step);
         self.steps.push_back((step, now));
-        while (self.steps.len() > MAX_STEPS || self.gathered > MAX_GATHERED)
+        while self.is_over_limit()
             && let Some((oldest, _)) = self.steps.pop_front()
         {
             self.gathered -= gathered(&oldest);
         }
+    }
+
+    fn is_over_limit(&self) -> bool {
+        self.steps.len() > MAX_STEPS || self.gathered > MAX_GATHERED
     }
 
     pub fn newest_first(&self) -> impl Iterator<Item = &StepStatus> {

@@ -29,40 +29,23 @@ impl<'a> LeadingState<'a> {
         let tip = latest(cx.records(run).map(|record| &record.tip)).filter(|tip| tip.history != 0);
         let holder = leader(claims, run, tip.map(|tip| tip.history))?;
         let held = &holder.lineage.position;
-        let of_member = Self {
-            position: held,
-            holder: Some(holder),
-            replicas: Vec::new(),
-        };
-        let newest = latest(cx.stored(run).map(|(_, stored)| &stored.position));
-        let is_own = |position: &&Position| position.history == held.history;
-        let is_current = |stored: &&Position| tip.is_none_or(|tip| tip.history == stored.history);
-        let own = latest(cx.stored(run).map(|(_, own)| &own.position).filter(is_own));
-        let Some(stored) = newest.filter(is_current).or(own) else {
-            return Some(of_member);
+        let checkpoint = candidate_checkpoint(cx, run, tip, held);
+        let Some(stored) =
+            checkpoint.filter(|stored| checkpoint_wins(cx, run, claims, stored, held))
+        else {
+            return Some(Self {
+                position: held,
+                holder: Some(holder),
+                replicas: Vec::new(),
+            });
         };
         let copies = cx
             .stored(run)
-            .filter(|(_, own)| own.position.is_same(stored));
-        let has_ended = copies.clone().any(|(_, own)| own.ended)
-            || (cx.records(run)).any(|own| own.ended && own.tip.includes(stored));
-        let is_under_way = |claim: &StateClaim| claim.lineage.is_voter();
-        let wins = match claims.iter().map(|claim| claim.lineage.resumes).max()? {
-            Resumes::Never => false,
-            _ if is_own(&stored) => stored.is_later_than(held),
-            _ if claims.iter().any(is_under_way) || held.includes(stored) => false,
-            Resumes::Unfinished => !has_ended,
-            // A member that brings a state of another run to a run that has ended means to start
-            // from its own state.
-            Resumes::Always => !has_ended || stored.includes(held),
-        };
-        Some(match wins {
-            true => Self {
-                position: stored,
-                holder: None,
-                replicas: copies.map(|(node, _)| node).collect(),
-            },
-            false => of_member,
+            .filter(|(_, copy)| copy.position.is_same(stored));
+        Some(Self {
+            position: stored,
+            holder: None,
+            replicas: copies.map(|(node, _)| node).collect(),
         })
     }
 
@@ -87,6 +70,43 @@ impl<'a> LeadingState<'a> {
     }
 }
 
+/// The checkpoint that competes with the members' state `held`. It is the run's newest, unless that
+/// is of another history than `tip`. Then it is the newest of `held`'s history.
+fn candidate_checkpoint<'a>(
+    cx: &'a Context,
+    run: &'a RunName,
+    tip: Option<&Position>,
+    held: &Position,
+) -> Option<&'a Position> {
+    let positions = || cx.stored(run).map(|(_, stored)| &stored.position);
+    let is_current = |stored: &&Position| tip.is_none_or(|tip| tip.history == stored.history);
+    let newest = latest(positions()).filter(is_current);
+    newest.or_else(|| latest(positions().filter(|stored| stored.history == held.history)))
+}
+
+/// Whether the run continues from the checkpoint `stored`, and not from the members' state `held`.
+fn checkpoint_wins(
+    cx: &Context,
+    run: &RunName,
+    claims: &[StateClaim],
+    stored: &Position,
+    held: &Position,
+) -> bool {
+    let is_final = (cx.stored(run)).any(|(_, copy)| copy.ended && copy.position.is_same(stored));
+    let has_run_ended =
+        is_final || (cx.records(run)).any(|record| record.ended && record.tip.includes(stored));
+    let is_under_way = claims.iter().any(|claim| claim.lineage.is_voter());
+    match claims.iter().map(|claim| claim.lineage.resumes).max() {
+        None | Some(Resumes::Never) => false,
+        _ if stored.history == held.history => stored.is_later_than(held),
+        _ if is_under_way || held.includes(stored) => false,
+        Some(Resumes::Unfinished) => !has_run_ended,
+        // A member that brings a state of another run to a run that has ended means to start from
+        // its own state.
+        Some(Resumes::Always) => !has_run_ended || stored.includes(held),
+    }
+}
+
 /// Finds a member that holds the leading state.
 ///
 /// The leading history is the one that is under way, or else the one `known` to the agents. Within
@@ -103,10 +123,19 @@ fn leader<'a>(
         *holders.entry(claim.lineage.position.history).or_default() += 1;
     }
     let merit = |claim: &&StateClaim<'a>| {
-        let own = &claim.lineage.position;
-        let is_known = (Some(own.history) == known, own.run.as_ref() == Some(run));
-        let size = (holders[&own.history], own.round, own.history);
-        (own.round > 0, claim.lineage.is_voter(), is_known, size)
+        let position = &claim.lineage.position;
+        let has_rounds = position.round > 0;
+        let is_under_way = claim.lineage.is_voter();
+        let is_known = Some(position.history) == known;
+        let is_of_this_run = position.run.as_ref() == Some(run);
+        let tie_break = (holders[&position.history], position.round, position.history);
+        (
+            has_rounds,
+            is_under_way,
+            is_known,
+            is_of_this_run,
+            tie_break,
+        )
     };
     let history = claims.iter().max_by_key(merit)?.lineage.position.history;
     let positions = claims.iter().map(|claim| &claim.lineage.position);
@@ -116,10 +145,11 @@ fn leader<'a>(
         own.history == history && !tip.is_later_than(own)
     });
     let first = strongest(newest.clone(), |lineage| &lineage.position.attempt)?;
-    let checked = newest.filter(|claim| {
+    // Members that had the same round may still differ in their parameters, as digests show.
+    let with_digest = newest.filter(|claim| {
         claim.lineage.position.is_same(&first.lineage.position) && claim.lineage.digest.is_some()
     });
-    strongest(checked, |lineage| lineage.digest).or(Some(first))
+    strongest(with_digest, |lineage| lineage.digest).or(Some(first))
 }
 
 /// Groups the claims by `key`, and returns the most senior claim of the largest group.

@@ -24,12 +24,12 @@ const DOUBT_DELAY_FACTOR: f64 = 10.0;
 impl Context {
     /// Ends a measurement that cannot finish, so that no group waits for it.
     pub fn check_measurement(&mut self) {
-        if let Some((helpers, began)) = &self.link_estimator.under_way
-            && (self.now - *began >= MEASUREMENT_LIMIT
-                || helpers
-                    .iter()
-                    .any(|node| self.directory.loss(node).is_some()))
-        {
+        let Some((helpers, began)) = &self.link_estimator.under_way else {
+            return;
+        };
+        let is_overdue = self.now - *began >= MEASUREMENT_LIMIT;
+        let is_lost = |node| self.directory.loss(node).is_some();
+        if is_overdue || helpers.iter().any(is_lost) {
             self.link_estimator.measured(self.now, None);
             self.outputs.push_back(Output::MeasureLink {
                 helpers: Vec::new(),

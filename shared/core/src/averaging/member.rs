@@ -28,7 +28,8 @@ pub struct Resume {
     /// The attempt that committed `round`.
     pub parent: Option<AttemptId>,
     /// The member could not learn how an attempt ended, and has committed none since.
-    pub behind: bool,
+    #[serde(rename = "behind")]
+    pub is_outcome_unknown: bool,
 }
 
 /// What a trainer asks for when it attaches.
@@ -144,7 +145,7 @@ pub(super) struct Member {
     /// See [`super::messages::GroupRequest::saw_all`].
     pub saw_all: bool,
     /// The member could not learn how an attempt ended, and has committed none since.
-    pub behind: bool,
+    pub is_outcome_unknown: bool,
     /// An operator has asked for a round, and the member has not stepped since.
     pub requested: bool,
     /// How the member's latest attempts ended, for peers that ask late.
@@ -172,7 +173,7 @@ impl Member {
             skipped: false,
             has_had_group: spec.resume.round > 0,
             saw_all: false,
-            behind: spec.resume.behind,
+            is_outcome_unknown: spec.resume.is_outcome_unknown,
             requested: false,
             attempt_log: AttemptLog::default(),
             last: None,
@@ -229,9 +230,9 @@ impl Member {
             self.grouped.is_some() && self.cuts.is_empty() && others_left
         };
         let is_closing = self.spec.lineage.as_ref().is_some_and(|own| own.closing);
-        match is_closing
-            || self.spec.may_go_below_min && (self.follows() || self.goes_by_quorum() || is_last())
-        {
+        let can_go_on_alone = || self.follows() || self.goes_by_quorum() || is_last();
+        let waives_min = self.spec.may_go_below_min && can_go_on_alone();
+        match is_closing || waives_min {
             true => 1,
             false => self.spec.min,
         }
@@ -246,7 +247,7 @@ impl Member {
         }
         self.round = position.round;
         self.parent = position.attempt.clone();
-        self.behind = lineage.unsure;
+        self.is_outcome_unknown = lineage.unsure;
         self.skipped &= !lineage.follows;
         *own = Lineage {
             seniority: own.seniority,
@@ -265,7 +266,7 @@ impl Member {
         self.skipped = !self.follows();
         if let Some(Outcome::Done(round)) = &status.outcome {
             self.skipped = false;
-            self.behind = false;
+            self.is_outcome_unknown = false;
             self.requested = false;
             self.round = round.number;
             self.parent = Some(round.attempt.clone());

@@ -110,7 +110,9 @@ pub(super) fn slices(bytes: usize, fractions: &[f64]) -> Vec<Range<usize>> {
 pub(super) fn tile<'a>(slices: impl Iterator<Item = &'a Range<usize>>, bytes: usize) -> bool {
     let mut end = 0;
     for slice in slices {
-        if slice.start != end || slice.end < end || (!slice.is_empty() && end % ALIGN != 0) {
+        let is_next = slice.start == end && slice.end >= end;
+        let is_aligned = slice.is_empty() || end % ALIGN == 0;
+        if !is_next || !is_aligned {
             return false;
         }
         end = slice.end;

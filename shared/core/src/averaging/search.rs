@@ -117,7 +117,7 @@ impl Search {
 
     /// Describes what the search is waiting for.
     pub fn blocker(&self, now: Moment) -> Blocker {
-        let Some((pending, heard)) = self
+        let Some((pending, heard_at)) = self
             .pending
             .as_ref()
             .filter(|(_, at)| now - *at < SILENCE_LIMIT)
@@ -142,7 +142,7 @@ impl Search {
             false => format!("{} to step", list(&pending.missing)),
         };
         let start = match pending.starts_in {
-            Some(span) => format!(", starts anyway in {}", span - (now - *heard)),
+            Some(span) => format!(", starts anyway in {}", span - (now - *heard_at)),
             None => String::new(),
         };
         let usual = || format!("{whom} (has {} of {}{start})", pending.have, pending.need);

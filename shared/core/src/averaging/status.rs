@@ -230,7 +230,8 @@ pub struct MemberStatus {
     pub round_seconds: Option<Duration>,
     /// The member *may* have missed a round: it could not learn how an attempt ended, and has
     /// committed none since. Compare `missed_rounds`.
-    pub behind: bool,
+    #[serde(rename = "behind")]
+    pub is_outcome_unknown: bool,
     /// The member is *known* to have missed rounds: other members announce later rounds.
     #[serde(default)]
     pub missed_rounds: bool,

@@ -52,7 +52,7 @@ fn member(run: &RunName, status: &sharing::MemberStatus) -> MemberStatus {
         round: status.round,
         round_ago: status.round_ago,
         round_seconds: status.round_seconds,
-        behind: false,
+        is_outcome_unknown: false,
         requested: status.requested,
         step: status.step.as_ref().map(step),
         last: status.last.as_ref().map(|last| LastStep {

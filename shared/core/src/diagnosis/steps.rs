@@ -22,7 +22,7 @@ pub(super) fn findings(cluster: &ClusterState, runs: &[Run]) -> Vec<Finding> {
     let mut findings = failed_steps(cluster);
     for run in runs {
         findings.extend(retrying(run).or_else(|| long_wait(cluster, run)));
-        findings.extend(run.live().filter_map(behind));
+        findings.extend(run.live().filter_map(outcome_unknown));
         findings.extend(
             run.live()
                 .filter_map(|member| frozen_or_evicted(run, member)),
@@ -54,45 +54,23 @@ fn retrying(run: &Run) -> Option<Finding> {
 }
 
 /// Whether a step waits for its own trigger or trainer.
-fn is_own(wait: &Wait) -> bool {
+fn is_for_own_trainer(wait: &Wait) -> bool {
     matches!(wait.kind, WaitKind::Trigger | WaitKind::Trainer)
 }
 
 /// The single finding for a run's waits, if any has lasted long enough.
-///
-/// Picks the wait that is nearest to the cause: first a step that waits for its own trigger or
-/// trainer, then a step that waits for a member that is not stepping, then the longest wait. That
-/// wait gives the severity, the culprits and the remedy.
 fn long_wait(cluster: &ClusterState, run: &Run) -> Option<Finding> {
     let waits: Vec<(&StepStatus, &Wait)> = run
         .steps()
         .filter_map(|step| Some((step, step.wait.as_ref()?)))
         .filter(|(step, _)| !step.is_ahead_of_time())
         .collect();
-    // In a graph, most members wait for a neighbour that is itself waiting.
-    let stepping = run.shares().then(|| run.steps().map(|step| &step.member));
-    let stepping: Option<BTreeSet<_>> = stepping.map(Iterator::collect);
-    let is_root = |name: &MemberName| stepping.as_ref().is_some_and(|all| !all.contains(name));
-    let has_root = |step: &StepStatus| step.waiting_for.iter().any(is_root);
-    let &(step, wait) =
-        (waits.iter()).max_by_key(|(step, wait)| (is_own(wait), has_root(step), wait.seconds))?;
+    let (wait, culprits) = wait_nearest_to_cause(run, &waits)?;
     let name = run.name;
     let waited = wait.seconds;
     // A member that said when it would be ready is not late before then.
-    let early = (waits.iter()).any(|(step, _)| step.scheduled_in > Some(Duration::ZERO));
-    let severity = match waited {
-        _ if waited >= GRAVE_WAIT && !early => Severity::Grave,
-        _ if waited >= LONG_WAIT && !early => Severity::Warning,
-        _ if waited >= LONG_WAIT || wait.kind == WaitKind::Trigger => Severity::Note,
-        _ => return None,
-    };
-    let alike = waits.iter().filter(|(_, other)| other.kind == wait.kind);
-    let awaited = step.waiting_for.iter();
-    let culprits: Vec<&MemberName> = match is_own(wait) {
-        true => alike.map(|(step, _)| &step.member).collect(),
-        false if has_root(step) => awaited.filter(|name| is_root(name)).collect(),
-        false => awaited.collect(),
-    };
+    let is_early = (waits.iter()).any(|(step, _)| step.scheduled_in > Some(Duration::ZERO));
+    let severity = wait_severity(wait, is_early)?;
     if wait.kind != WaitKind::Trigger && are_only_slow(run, &culprits, waited) {
         return None;
     }
@@ -111,15 +89,53 @@ fn long_wait(cluster: &ClusterState, run: &Run) -> Option<Finding> {
     Some(finding.with_severity(severity).in_run(name).on(nodes))
 }
 
+/// Picks the wait that is nearest to the cause, and the members to blame for it: first a step that
+/// waits for its own trigger or trainer, then a step that waits for a member that is not stepping,
+/// then the longest wait.
+fn wait_nearest_to_cause<'a>(
+    run: &Run,
+    waits: &[(&'a StepStatus, &'a Wait)],
+) -> Option<(&'a Wait, Vec<&'a MemberName>)> {
+    // In a graph, most members wait for a neighbour that is itself waiting.
+    let stepping = run.shares().then(|| run.steps().map(|step| &step.member));
+    let stepping: Option<BTreeSet<_>> = stepping.map(Iterator::collect);
+    let is_idle = |name: &MemberName| stepping.as_ref().is_some_and(|all| !all.contains(name));
+    let awaits_idle = |step: &StepStatus| step.waiting_for.iter().any(is_idle);
+    let &(step, wait) = (waits.iter())
+        .max_by_key(|(step, wait)| (is_for_own_trainer(wait), awaits_idle(step), wait.seconds))?;
+    let alike = waits.iter().filter(|(_, other)| other.kind == wait.kind);
+    let awaited = step.waiting_for.iter();
+    let culprits = match is_for_own_trainer(wait) {
+        true => alike.map(|(step, _)| &step.member).collect(),
+        false if awaits_idle(step) => awaited.filter(|name| is_idle(name)).collect(),
+        false => awaited.collect(),
+    };
+    Some((wait, culprits))
+}
+
+/// How serious a wait is, or `None` if it is not worth a finding.
+fn wait_severity(wait: &Wait, is_early: bool) -> Option<Severity> {
+    let waited = wait.seconds;
+    match waited {
+        _ if waited >= GRAVE_WAIT && !is_early => Some(Severity::Grave),
+        _ if waited >= LONG_WAIT && !is_early => Some(Severity::Warning),
+        _ if waited >= LONG_WAIT || wait.kind == WaitKind::Trigger => Some(Severity::Note),
+        _ => None,
+    }
+}
+
+fn is_any_catching_up(run: &Run, who: &[&MemberName]) -> bool {
+    (run.live()).any(|member| member.is_catching_up() && who.contains(&&member.status.name))
+}
+
 /// Whether the wait is for the trainers of `who`, whose agents still answer.
 fn are_hung(cluster: &ClusterState, run: &Run, wait: &Wait, who: &[&MemberName]) -> bool {
-    let is_loading = |m: &RunMember| m.is_catching_up() && who.contains(&&m.status.name);
-    matches!(
+    let is_for_trainers = matches!(
         wait.kind,
         WaitKind::Trainer | WaitKind::Members | WaitKind::Peers
-    ) && !who.is_empty()
-        && who.iter().all(|member| cluster.is_up(&member.node()))
-        && !run.live().any(is_loading)
+    );
+    let are_agents_up = !who.is_empty() && who.iter().all(|member| cluster.is_up(&member.node()));
+    is_for_trainers && are_agents_up && !is_any_catching_up(run, who)
 }
 
 /// The commands that may end a run's wait for `who`.
@@ -166,7 +182,8 @@ fn describe(
     who: &[&MemberName],
 ) -> (String, String) {
     let nodes = BTreeSet::from_iter(who.iter().map(|member| member.node()));
-    let is_loading = |m: &RunMember| m.is_catching_up() && who.contains(&&m.status.name);
+    let are_agents_up = nodes.iter().all(|node| cluster.is_up(node));
+    let awaits_a_step = run.trains() || wait.kind == WaitKind::Members;
     let named = list(who);
     let flag = format!("--run {}", shell_word(run.name.as_str()));
     let text = wait.text.clone();
@@ -207,19 +224,14 @@ fn describe(
             text,
             format!("`zwerm members` shows roles, links and cuts; {cancel}"),
         ),
-        WaitKind::Members | WaitKind::Peers if run.live().any(is_loading) => (
+        WaitKind::Members | WaitKind::Peers if is_any_catching_up(run, who) => (
             format!("{named}, of whom some are catching up"),
             "the run goes on when they have; `zwerm train list` says how far they are".to_owned(),
         ),
-        WaitKind::Members | WaitKind::Peers
-            if nodes.iter().all(|node| cluster.is_up(node))
-                && (run.trains() || wait.kind == WaitKind::Members) =>
-        {
-            (
-                format!("{named}: the agent is up, the trainer has not stepped"),
-                format!("see whether that trainer is slow or hung; {cancel}"),
-            )
-        }
+        WaitKind::Members | WaitKind::Peers if are_agents_up && awaits_a_step => (
+            format!("{named}: the agent is up, the trainer has not stepped"),
+            format!("see whether that trainer is slow or hung; {cancel}"),
+        ),
         _ => (
             text,
             format!("look at {} and its links; {cancel}", list(&nodes)),
@@ -265,10 +277,10 @@ fn frozen_or_evicted(run: &Run, member: &RunMember) -> Option<Finding> {
 }
 
 /// The finding for a member that could not learn how a round ended.
-fn behind(member: &RunMember) -> Option<Finding> {
+fn outcome_unknown(member: &RunMember) -> Option<Finding> {
     let name = &member.status.name;
     let run = &member.status.run;
-    member.status.behind.then(|| {
+    member.status.is_outcome_unknown.then(|| {
         let text =
             format!("{name} could not learn how a round of run {run} ended, and may be behind");
         let remedy = "its next round brings it level with the others";
@@ -286,12 +298,17 @@ fn failed_steps(cluster: &ClusterState) -> Vec<Finding> {
     let mut faults = BTreeMap::<(&RunName, Option<MemberName>), Fault>::new();
     for node in cluster.live() {
         for member in &node.averaging.members {
-            if let Some(last) = &member.last
-                && let Some(Outcome::Failed { fault, .. }) = &last.step.outcome
-                && last.ended_ago + node.averaging_age < RECENT
-                && !matches!(fault.kind, FaultKind::Behind | FaultKind::Drifted)
-                && !(fault.kind == FaultKind::NotFinite && member.shares.is_some())
-            {
+            let Some(last) = &member.last else { continue };
+            let Some(Outcome::Failed { fault, .. }) = &last.step.outcome else {
+                continue;
+            };
+            let is_recent = last.ended_ago + node.averaging_age < RECENT;
+            let has_other_finding = match fault.kind {
+                FaultKind::Behind | FaultKind::Drifted => true,
+                FaultKind::NotFinite => member.shares.is_some(),
+                _ => false,
+            };
+            if is_recent && !has_other_finding {
                 let key = (&member.run, fault.member.clone());
                 faults.entry(key).or_insert_with(|| fault.clone());
             }

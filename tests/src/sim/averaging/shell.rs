@@ -350,7 +350,7 @@ impl Environment {
                     name,
                     round: round.number,
                     parent,
-                    behind: false,
+                    is_outcome_unknown: false,
                 },
             );
             if let Conditions::Mixing(rounds) = self.scenario.conditions {

@@ -56,7 +56,7 @@ fn describe_member(status: &MemberStatus) -> String {
         MemberRole::Full => format!("It has {size} of tensors{codec}"),
     };
     text += &format!(", and is at round {}", status.round);
-    text += if status.behind {
+    text += if status.is_outcome_unknown {
         ", and may be behind."
     } else {
         "."

@@ -35,7 +35,7 @@ pub(super) enum Ending {
 /// What this member has heard from one member of the group.
 struct PeerProgress {
     /// When the peer's last report arrived.
-    heard: Moment,
+    heard_at: Moment,
     /// The bytes that the peer last said it had sent and received.
     moved: u64,
     /// The data that the peer gathers, if it has changed since the group formed.
@@ -96,7 +96,7 @@ impl Attempt {
             return None;
         }
         let peer = |_| PeerProgress {
-            heard: now,
+            heard_at: now,
             moved: 0,
             gather: None,
         };
@@ -176,7 +176,7 @@ impl Attempt {
     /// Restarts the silence timers after this agent was paused, when it could hear nobody.
     pub fn reset_silence(&mut self, now: Moment) {
         for peer in &mut self.peers {
-            peer.heard = now;
+            peer.heard_at = now;
         }
         if let Some(transfer) = &mut self.transfer {
             transfer.moved_at = now;

@@ -24,7 +24,7 @@ impl Attempt {
             return false;
         }
         let before = (self.commit_states[rank], self.lost.len());
-        self.peers[rank].heard = now;
+        self.peers[rank].heard_at = now;
         if let Some(gather) = (report.gather.as_ref()).filter(|gather| gather.len() <= MAX_GATHER) {
             self.peers[rank].gather = Some(gather.clone());
         }
@@ -110,7 +110,7 @@ impl Attempt {
             let verdict = cx.directory.loss(self.node(rank));
             if let Some(reason) = verdict.filter(|_| self.relay_for(rank).is_none()) {
                 self.lose(rank, reason);
-            } else if cx.now - self.peers[rank].heard >= SILENCE_LIMIT {
+            } else if cx.now - self.peers[rank].heard_at >= SILENCE_LIMIT {
                 self.lose(rank, &format!("it has not answered for {SILENCE_LIMIT}"));
             }
         }
@@ -134,8 +134,9 @@ impl Attempt {
         let clients = [one, other]
             .iter()
             .all(|&rank| participants[rank].role == MemberRole::Client);
-        (clients || participants[one].cut_from.contains(&other))
-            && self.node(one) != self.node(other)
+        // Clients accept no connections, so neither of two clients can call the other.
+        let has_no_link = clients || participants[one].cut_from.contains(&other);
+        has_no_link && self.node(one) != self.node(other)
     }
 
     /// The node that relays this member's reports to `rank`, if the two cannot speak directly.

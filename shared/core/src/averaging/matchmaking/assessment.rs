@@ -26,7 +26,7 @@ pub(super) struct Candidate {
     /// When the member first asked.
     pub arrived: Moment,
     /// When the member last repeated its request.
-    pub heard: Moment,
+    pub heard_at: Moment,
 }
 
 impl Candidate {
@@ -36,11 +36,11 @@ impl Candidate {
 
     /// When the member asked its group to start, if it did.
     fn scheduled(&self) -> Option<Moment> {
-        self.request.scheduled_in.map(|span| self.heard + span)
+        self.request.scheduled_in.map(|span| self.heard_at + span)
     }
 
     fn halfway_to_deadline(&self) -> Moment {
-        self.arrived + (self.heard + self.request.time_left - self.arrived) * 0.5
+        self.arrived + (self.heard_at + self.request.time_left - self.arrived) * 0.5
     }
 }
 
@@ -82,10 +82,15 @@ pub(super) fn assess(
         .max()
         .unwrap_or(0);
     let present: BTreeSet<_> = pool.iter().map(Candidate::member).collect();
+    let is_expected = |info: &&MemberInfo| {
+        let has_tensors = info.role != MemberRole::Auxiliary;
+        let fits_pool = leader.is_none_or(|leader| info.fingerprint == leader);
+        let can_come = !info.frozen && !cx.bans.has(&info.id.node.name);
+        has_tensors && fits_pool && can_come
+    };
     let (excused, absent): (Vec<&MemberInfo>, Vec<_>) = (cx.directory.live(run))
-        .filter(|info| info.role != MemberRole::Auxiliary && !present.contains(&info.id))
-        .filter(|info| leader.is_none_or(|leader| info.fingerprint == leader))
-        .filter(|info| !info.frozen && !cx.bans.has(&info.id.node.name))
+        .filter(|info| !present.contains(&info.id))
+        .filter(is_expected)
         .partition(|info| info.skipped && info.sequence > sequence);
     let left_over = asked.is_some() && absent.iter().all(|info| info.sequence > sequence);
     let end_of_assembly = || end_of_wait(pool, cx.config.assembly);
@@ -156,7 +161,7 @@ pub(super) fn pending_measurements<'a>(
         .filter(|candidate| candidate.request.measuring);
     let until = measuring
         .clone()
-        .map(|candidate| candidate.heard + MEASUREMENT_LIMIT)
+        .map(|candidate| candidate.heard_at + MEASUREMENT_LIMIT)
         .max()?;
     let until = candidates
         .clone()

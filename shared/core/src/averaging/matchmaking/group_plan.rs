@@ -153,8 +153,10 @@ impl<'a> GroupPlan<'a> {
         // The link of a member that is catching up is busy enough.
         let is_free = |request: &&GroupRequest| self.is_hub(request) && !request.follows();
         let any_free = self.requests.iter().any(is_free);
-        let reduces =
-            |request: &&GroupRequest| self.is_hub(request) && !(any_free && request.follows());
+        let reduces = |request: &&GroupRequest| match any_free {
+            true => is_free(request),
+            false => self.is_hub(request),
+        };
         let mut hubs: Vec<_> = self.requests.iter().map(reduces).collect();
         let mut fractions = vec![0.0; hubs.len()];
         if bytes <= partition::SMALL_BYTES {

@@ -118,7 +118,7 @@ impl Matchmaker {
                 pool[index] = Candidate {
                     request,
                     arrived,
-                    heard: now,
+                    heard_at: now,
                 };
                 // A member that is still asking is answered, so that it knows that it is heard.
                 self.pending_due = self.pending_due.or(Some(now + pending_delay));
@@ -127,7 +127,7 @@ impl Matchmaker {
                 pool.push(Candidate {
                     request,
                     arrived: now,
-                    heard: now,
+                    heard_at: now,
                 });
             }
             None => {}
@@ -163,7 +163,7 @@ impl Matchmaker {
         self.closed
             .retain(|_, closed| now - closed.at < ANSWER_LIFETIME);
         self.retain_candidates(|candidate| {
-            now - candidate.heard < SILENCE_LIMIT
+            now - candidate.heard_at < SILENCE_LIMIT
                 && cx.directory.loss(&candidate.member().node).is_none()
         });
         self.starts = None;
@@ -180,7 +180,7 @@ impl Matchmaker {
     pub fn next_deadline(&self) -> Option<Moment> {
         let candidates = self.pool.iter().chain(&self.auxiliaries);
         let silent = candidates
-            .map(|candidate| candidate.heard + SILENCE_LIMIT)
+            .map(|candidate| candidate.heard_at + SILENCE_LIMIT)
             .min();
         let forgotten = self
             .closed

@@ -143,11 +143,16 @@ impl Averaging {
         Ok(step)
     }
 
-    /// Lets the step exchange once it has its tensors; `loaded` says that it has them now.
-    pub fn trigger(&mut self, now: Moment, id: &StepId, loaded: bool) -> Result<(), Rejection> {
+    /// Lets the step exchange once it has its tensors; `has_tensors` says that it has them now.
+    pub fn trigger(
+        &mut self,
+        now: Moment,
+        id: &StepId,
+        has_tensors: bool,
+    ) -> Result<(), Rejection> {
         self.set_time(now);
         let (member, step) = self.running(id)?;
-        step.trigger(now, loaded);
+        step.trigger(now, has_tensors);
         self.steered(member);
         self.settle();
         Ok(())

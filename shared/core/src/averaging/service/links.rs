@@ -143,7 +143,9 @@ impl Averaging {
         }
         // A training member may first have a state to load, which would distort the measurement.
         let is_settled = |Attached { member, step }: &&Attached| {
-            !member.trains() || !member.follows() && (step.is_some() || member.grouped.is_some())
+            let has_stepped = step.is_some() || member.grouped.is_some();
+            let has_its_state = has_stepped && !member.follows();
+            !member.trains() || has_its_state
         };
         let settled = self.members.values().filter(is_settled);
         let specs = settled.map(|attached| &attached.member.spec);

@@ -116,15 +116,14 @@ impl Averaging {
         let given = record.proxy.as_ref().filter(|own| own.after.is_same(tip));
         let stands = |own: &Proxy| group.contains(&own.holder.id) || self.cx.is_in_force(run, own);
         let is_rival = |Attached { member, step }: &Attached| {
-            let is_at_work = (step.as_ref()).is_some_and(|step| step.is_loaded() || !member.frozen);
+            let is_at_work =
+                (step.as_ref()).is_some_and(|step| step.has_tensors() || !member.frozen);
             let votes = member.spec.run == *run && member.voter().is_some() && !member.follows();
             votes && is_at_work && !group.contains(&member.id)
         };
-        if has_moved_on
-            || given.is_some_and(stands)
-            || self.cx.has_left(run, &holder.id)
-            || self.members.values().any(is_rival)
-        {
+        let is_request_stale = has_moved_on || self.cx.has_left(run, &holder.id);
+        let are_votes_taken = given.is_some_and(stands) || self.members.values().any(is_rival);
+        if is_request_stale || are_votes_taken {
             return;
         }
         let proxy = Proxy {

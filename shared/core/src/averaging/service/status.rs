@@ -77,7 +77,7 @@ impl Averaging {
             round: member.round,
             round_ago: member.committed.map(|(at, _)| now - at),
             round_seconds: member.committed.map(|(_, seconds)| seconds),
-            behind: member.behind,
+            is_outcome_unknown: member.is_outcome_unknown,
             requested: member.requested,
             step: step.as_ref().map(|step| step.status(&self.cx, member, now)),
             last: member.last.as_ref().map(|last| last_step(now, last)),

@@ -18,8 +18,8 @@ impl Step {
         let Phase::Grouped(attempt) = &mut self.phase else {
             return None;
         };
-        let offer = self.loaded.then_some(&self.options);
-        if member.frozen && !self.loaded {
+        let offer = self.has_tensors.then_some(&self.options);
+        if member.frozen && !self.has_tensors {
             let text = format!("{} was lost: its trainer is frozen or evicted", member.name);
             attempt.abort(Fault::of(FaultKind::Lost, &member.name, text));
         }
@@ -30,7 +30,7 @@ impl Step {
         match ending {
             Ending::Committed => Some(Outcome::Done(attempt.round(cx.now))),
             Ending::Unknown(fault) => {
-                member.behind = true;
+                member.is_outcome_unknown = true;
                 Some(Outcome::failed(fault))
             }
             Ending::Aborted(Fault {
@@ -55,7 +55,7 @@ impl Step {
         mut fault: Fault,
         group: &Group,
     ) -> Result<(), Fault> {
-        let own = fault.member.as_ref() == Some(&member.name);
+        let is_own_fault = fault.member.as_ref() == Some(&member.name);
         let group_size = group
             .participants
             .iter()
@@ -66,9 +66,13 @@ impl Step {
                 || Some(&participant.name) == fault.member.as_ref()
         };
         match fault.kind {
+            // The group never came together, so this was no try: look again even if retries are not
+            // allowed, and count none.
             FaultKind::NotJoined => {}
+            // Another attempt would have the same weights, or the same tensors of this member.
             FaultKind::ZeroWeights => return Err(fault),
-            FaultKind::NotFinite if own => return Err(fault),
+            FaultKind::NotFinite if is_own_fault => return Err(fault),
+            // The member at fault will not be in the next group, so the rest must do without it.
             FaultKind::NotFinite if group.participants.iter().all(cannot_reduce) => {
                 fault.text += "; without it, only clients remain";
                 return Err(fault);
@@ -86,13 +90,17 @@ impl Step {
                 self.last_fault = Some(fault);
             }
         }
-        // Retry at once after one or two faults. More suggest a lasting fault, so back off, from 50
-        // ms doubling up to 1.6 s.
-        let pause = match self.retries {
-            0..=2 => Duration::ZERO,
-            retries => Duration::from_millis(50 << (retries - 3).min(5)),
-        };
+        let pause = backoff(self.retries);
         self.phase = Phase::Looking(Search::new(cx, &member.spec.run, &member.id, pause));
         Ok(())
+    }
+}
+
+/// The pause before the next search. One or two faults are retried at once. More suggest a lasting
+/// fault, so the pause doubles from 50 ms up to 1.6 s.
+fn backoff(retries: u32) -> Duration {
+    match retries {
+        0..=2 => Duration::ZERO,
+        _ => Duration::from_millis(50 << (retries - 3).min(5)),
     }
 }

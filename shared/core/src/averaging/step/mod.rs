@@ -51,7 +51,7 @@ pub(super) struct Step {
     phase: Phase,
     triggered: bool,
     /// The trainer has handed over the tensors.
-    loaded: bool,
+    has_tensors: bool,
     /// The member is a training member, which waits for nobody before it has its tensors.
     trains: bool,
     began_allreduce: bool,
@@ -100,7 +100,7 @@ impl Step {
                 Duration::ZERO,
             )),
             triggered: !options.require_trigger,
-            loaded: !options.require_trigger,
+            has_tensors: !options.require_trigger,
             trains: member.trains(),
             trainer_deadline: options.trainer_timeout.map(|timeout| cx.now + timeout),
             options,
@@ -145,11 +145,11 @@ impl Step {
         Ok(())
     }
 
-    /// Gives permission to exchange. `loaded` says that the tensors are in place as well.
-    pub fn trigger(&mut self, now: Moment, loaded: bool) {
+    /// Gives permission to exchange. `has_tensors` says that the tensors are in place as well.
+    pub fn trigger(&mut self, now: Moment, has_tensors: bool) {
         self.triggered = true;
-        if loaded && !self.loaded {
-            self.loaded = true;
+        if has_tensors && !self.has_tensors {
+            self.has_tensors = true;
             self.request_changed(now);
             if self.trains {
                 self.stage_began = now;
@@ -162,7 +162,7 @@ impl Step {
         if gather.len() > MAX_GATHER {
             return Err(Rejection::Gather(gather.len()));
         }
-        if !self.loaded {
+        if !self.has_tensors {
             self.options.gather = gather;
         }
         Ok(())
@@ -182,8 +182,8 @@ impl Step {
     }
 
     /// Whether the tensors are in place, so that the step continues even if its trainer is frozen.
-    pub fn is_loaded(&self) -> bool {
-        self.loaded
+    pub fn has_tensors(&self) -> bool {
+        self.has_tensors
     }
 
     /// Whether the step has a group or is retrying, when a link measurement would delay it.
@@ -208,7 +208,7 @@ impl Step {
         match &mut self.phase {
             Phase::Looking(search) => search.withdraw(cx),
             Phase::Grouped(attempt) => {
-                member.behind |= attempt.has_reported();
+                member.is_outcome_unknown |= attempt.has_reported();
                 let ending = match attempt.has_reported() {
                     true => Ending::Unknown(fault),
                     false => Ending::Aborted(fault),
@@ -291,9 +291,8 @@ impl Step {
     pub fn advance(&mut self, cx: &mut Context, member: &mut Member) -> Option<StepStatus> {
         // Past its deadline a step may still learn that it was committed, and starts nothing new.
         let overdue = self.deadline().is_some_and(|deadline| cx.now >= deadline);
-        if (!overdue || self.has_reported())
-            && let Some(outcome) = self.advance_attempt(cx, member)
-        {
+        let may_advance = !overdue || self.has_reported();
+        if may_advance && let Some(outcome) = self.advance_attempt(cx, member) {
             return Some(self.finished(cx, member, outcome));
         }
         self.note_progress(cx.now);
@@ -312,7 +311,7 @@ impl Step {
         let Phase::Looking(search) = &mut self.phase else {
             return None;
         };
-        if member.frozen && !self.loaded {
+        if member.frozen && !self.has_tensors {
             search.suspend(cx);
             return None;
         }
@@ -329,7 +328,7 @@ impl Step {
             sequence: member.sequence,
             has_had_group: member.has_had_group,
             saw_all: member.saw_all,
-            ready: self.loaded,
+            ready: self.has_tensors,
             scheduled_in: self.scheduled.map(|time| time - cx.now),
             time_left: self
                 .trainer_deadline

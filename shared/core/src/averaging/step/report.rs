@@ -37,7 +37,7 @@ impl Step {
             outcome: None,
             weight: self.options.weight,
             triggered: self.triggered,
-            loaded: self.loaded,
+            loaded: self.has_tensors,
             began_allreduce: self.began_allreduce,
             allow_retries: self.options.allow_retries,
             retries: self.retries,
@@ -70,12 +70,12 @@ impl Step {
 
     fn blocker(&self, member: &Member, now: Moment) -> Blocker {
         match &self.phase {
-            _ if member.frozen && !self.loaded => Blocker {
+            _ if member.frozen && !self.has_tensors => Blocker {
                 kind: WaitKind::Trainer,
                 who: vec![member.name.clone()],
                 text: "its trainer, which is frozen or evicted".to_owned(),
             },
-            _ if self.trains && !self.loaded => Blocker {
+            _ if self.trains && !self.has_tensors => Blocker {
                 kind: WaitKind::Compute,
                 who: vec![member.name.clone()],
                 text: "its trainer, which is computing".to_owned(),

@@ -1,7 +1,7 @@
 //! Counts the votes of one round's voters.
 
 use crate::averaging::quorum::is_quorum;
-use crate::cluster::Voter;
+use crate::cluster::{MemberName, Voter};
 
 /// What has become of a voter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,5 +47,25 @@ impl Count<'_> {
         let number = self.0.iter().filter(|(_, own)| votes(*own)).count();
         let has_first = self.0.first().is_some_and(|(_, own)| votes(*own));
         is_quorum(number, self.0.len(), has_first)
+    }
+
+    /// Whether the group may take over from this round. It may if no voter can be continuing the
+    /// run elsewhere, or if the voters that are gone for good give it a quorum.
+    pub fn allows_takeover(&self) -> bool {
+        use Attendance::{Absent, Dismissed, Present, Succeeded};
+        if !self.any(|voter| voter == Absent) {
+            return true;
+        }
+        let has_gone_for_good = self.any(|voter| matches!(voter, Succeeded | Dismissed));
+        let remaining = self.without(Dismissed);
+        has_gone_for_good && remaining.has_quorum(|voter| matches!(voter, Present | Succeeded))
+    }
+
+    /// The voters' names in order, with `None` for each that is not present.
+    pub fn electorate(&self) -> Vec<Option<MemberName>> {
+        let name = |(voter, attendance): &(&Voter, Attendance)| {
+            (*attendance == Attendance::Present).then(|| voter.name.clone())
+        };
+        self.0.iter().map(name).collect()
     }
 }

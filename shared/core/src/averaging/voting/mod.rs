@@ -40,16 +40,9 @@ pub(super) fn decide(cx: &Context, run: &RunName, group: &[&GroupRequest]) -> Op
         .filter_map(|claim| Some((claim.name, claim.lineage, claim.lineage.voter.as_ref()?)))
         .collect();
     let base = &holders.first()?.1.position;
-    let own = group.iter().filter_map(|request| request.record.as_deref());
-    let mut election = Election {
-        cx,
-        run,
-        group,
-        base,
-        records: own.chain(cx.records(run)).collect(),
-        proxies: Vec::new(),
-    };
+    // A run is under way if a holder took part in the round that it holds. If not, it resumes.
     let is_under_way = holders.iter().any(|(_, lineage, _)| lineage.is_voter());
+    let mut election = Election::new(cx, run, group, base);
     let tip = election.tip(is_under_way);
     election.proxies = election.proxies_at(tip);
     if let Some(tip) = tip {
@@ -70,21 +63,20 @@ pub(super) fn decide(cx: &Context, run: &RunName, group: &[&GroupRequest]) -> Op
         },
         nonces: (holders.iter()).fold(0, |all, (_, lineage, _)| all ^ lineage.trainer_nonce),
     };
-    if !is_under_way && !tip.is_some_and(|tip| tip.is_same(base) && election.has_ended(tip)) {
-        approval.expected = election
-            .missing_voters(base)
-            .filter(|_| holders.len() < base.voters.len())
-            .collect();
+    // A run that resumes gives the other voters of its last round a moment to start too, unless
+    // that round ended the run.
+    let resumes_ended_run = tip.is_some_and(|tip| tip.is_same(base) && election.has_ended(tip));
+    let is_smaller = holders.len() < base.voters.len();
+    if !is_under_way && !resumes_ended_run && is_smaller {
+        approval.expected = election.missing_voters(base).collect();
     }
-    if (holders.iter()).all(|(_, lineage, _)| lineage.quorum != Some(Quorum::Majority)) {
+    let needs_quorum =
+        (holders.iter()).any(|(_, lineage, _)| lineage.quorum == Some(Quorum::Majority));
+    if !needs_quorum {
         return Some(VoteResult::Approved(Box::new(approval)));
     }
-    approval.electorate = Some(
-        holders
-            .iter()
-            .map(|&(name, ..)| Some(name.clone()))
-            .collect(),
-    );
+    let names = holders.iter().map(|&(name, ..)| Some(name.clone()));
+    approval.electorate = Some(names.collect());
     Some(election.vote(tip.filter(|tip| !election.has_ended(tip)), approval))
 }
 
@@ -103,6 +95,24 @@ struct Election<'a> {
 }
 
 impl<'a> Election<'a> {
+    /// Gathers the run's records. The proxies depend on the tip, so they are filled in later.
+    fn new(
+        cx: &'a Context,
+        run: &'a RunName,
+        group: &'a [&'a GroupRequest],
+        base: &'a Position,
+    ) -> Self {
+        let sent = group.iter().filter_map(|request| request.record.as_deref());
+        Self {
+            cx,
+            run,
+            group,
+            base,
+            records: sent.chain(cx.records(run)).collect(),
+            proxies: Vec::new(),
+        }
+    }
+
     /// Applies the voting rule. `tip` is the run's latest round, unless it has none or has ended.
     ///
     /// A group at the tip with a quorum of the tip's voters is approved at once. Any other group
@@ -110,48 +120,69 @@ impl<'a> Election<'a> {
     /// committed. If it can, the approval lists the proxies that it still needs, and the members
     /// worth a short wait. If not, it waits for the absent voters.
     fn vote(&self, tip: Option<&'a Position>, mut approval: Approval) -> VoteResult {
-        use Attendance::{Absent, Away, Dismissed, Present, Released, Succeeded, Unsure};
-        let last = self.count(tip.map_or(&[], |tip| &tip.voters));
+        use Attendance::{Away, Present, Unsure};
+        let at_tip = self.count(tip.map_or(&[], |tip| &tip.voters));
         let is_at_tip = tip.is_some_and(|tip| tip.is_same(self.base));
-        if is_at_tip && last.has_quorum(|own| own == Present) {
-            let name = |(voter, own): &(&Voter, _)| (*own == Present).then(|| voter.name.clone());
-            approval.electorate = Some(last.0.iter().map(name).collect());
+        if is_at_tip && at_tip.has_quorum(|voter| voter == Present) {
+            approval.electorate = Some(at_tip.electorate());
             return VoteResult::Approved(Box::new(approval));
         }
-        let is_resuming = !last.any(|own| matches!(own, Present | Unsure));
-        approval.starts_branch |=
-            !is_at_tip || last.any(|own| !matches!(own, Present | Away { is_sure: true }));
-        approval.missing_proxies = tip.and_then(|tip| self.missing_proxies(tip, &last));
-        let slots = self.records.iter().flat_map(|record| &record.slots);
-        let doubts = slots.filter_map(|slot| slot.doubt_after(tip.unwrap_or(self.base)));
-        let doubts = doubts.map(|doubt| self.count(&doubt.voters));
-        let counts: Vec<_> = doubts.chain([last]).collect();
-        let all = counts.iter().flat_map(|count| &count.0);
-        let absent = all.filter(|(_, own)| *own == Absent);
-        let absent = absent.map(|(voter, _)| self.proxy_elsewhere(voter).unwrap_or(voter));
-        let mut absent: Vec<_> = absent.map(|voter| voter.name.clone()).collect();
-        absent.sort();
-        absent.dedup();
-        let takes_over = |count: &Count| {
-            !count.any(|own| own == Absent)
-                || count.any(|own| matches!(own, Succeeded | Dismissed))
-                    && (count.without(Dismissed))
-                        .has_quorum(|own| matches!(own, Present | Succeeded))
-        };
-        if !counts.iter().all(takes_over) {
+
+        let is_resuming = !at_tip.any(|voter| matches!(voter, Present | Unsure));
+        let may_have_later_round =
+            at_tip.any(|voter| !matches!(voter, Present | Away { is_sure: true }));
+        approval.starts_branch |= !is_at_tip || may_have_later_round;
+        approval.missing_proxies = tip.and_then(|tip| self.missing_proxies(tip, &at_tip));
+
+        let mut counts = self.count_doubtful_rounds(tip.unwrap_or(self.base));
+        counts.push(at_tip);
+        let mut absent = self.absent_voters(&counts);
+        if !counts.iter().all(Count::allows_takeover) {
             return VoteResult::Wait(absent);
         }
+
         if let Some(tip) = tip.filter(|_| is_resuming || !absent.is_empty()) {
-            let may_be_ahead = |name: &MemberName| {
-                let voter = tip.voters.iter().find(|voter| voter.name == *name);
-                let is_known = |own| matches!(own, Released | Away { is_sure: true });
-                !is_at_tip || voter.is_some_and(|voter| !is_known(self.attendance(voter)))
-            };
-            approval.expected = self.missing_voters(tip).filter(may_be_ahead).collect();
+            approval.expected = self.voters_that_may_be_ahead(tip);
         }
         absent.retain(|name| !approval.expected.contains(name));
         approval.expected.extend(absent);
         VoteResult::Approved(Box::new(approval))
+    }
+
+    /// Counts the voters of each round after `position` that may have been committed.
+    fn count_doubtful_rounds(&self, position: &Position) -> Vec<Count<'a>> {
+        let slots = self.records.iter().flat_map(|&record| &record.slots);
+        let rounds = slots.filter_map(|slot| slot.doubt_after(position));
+        rounds.map(|round| self.count(&round.voters)).collect()
+    }
+
+    /// The sorted names of the absent voters. One whose vote went to another group is named by the
+    /// holder of that proxy.
+    fn absent_voters(&self, counts: &[Count<'a>]) -> Vec<MemberName> {
+        let all = counts.iter().flat_map(|count| &count.0);
+        let absent = all.filter(|(_, attendance)| *attendance == Attendance::Absent);
+        let awaited = absent.map(|(voter, _)| self.proxy_elsewhere(voter).unwrap_or(voter));
+        let mut names: Vec<_> = awaited.map(|voter| voter.name.clone()).collect();
+        names.sort();
+        names.dedup();
+        names
+    }
+
+    /// The tip's missing voters that may hold a newer state than the group's. If the group is not
+    /// at the tip, that is all of them.
+    fn voters_that_may_be_ahead(&self, tip: &'a Position) -> Vec<MemberName> {
+        use Attendance::{Away, Released};
+        let missing = self.missing_voters(tip);
+        if !tip.is_same(self.base) {
+            return missing.collect();
+        }
+        let may_be_ahead = |name: &MemberName| {
+            let voter = tip.voters.iter().find(|voter| voter.name == *name);
+            voter.is_some_and(|voter| {
+                !matches!(self.attendance(voter), Released | Away { is_sure: true })
+            })
+        };
+        missing.filter(may_be_ahead).collect()
     }
 
     /// Every position that the run is known to have reached.
