@@ -245,7 +245,8 @@ impl Rebalance {
         before: &[Server],
     ) -> Option<Pending> {
         let servers = cluster_state.model(&self.model).servers;
-        let is_moving = |server: &&Server| server.state.counts() && server.span != server.target;
+        let is_moving =
+            |server: &&Server| server.state.serves_now_or_soon() && server.span != server.target;
         if let Some(server) = servers.iter().find(is_moving) {
             return Some(Pending::of(server));
         }
@@ -261,8 +262,8 @@ impl Rebalance {
                 .any(|node| node.serving.answered.get(&server.id) > Some(&earlier))
         };
         let asked = servers_on(cluster_state, &self.model, requests);
-        let is_planned =
-            asked.iter().any(is_answered) || !asked.iter().any(|server| server.state.counts());
+        let is_planned = asked.iter().any(is_answered)
+            || !asked.iter().any(|server| server.state.serves_now_or_soon());
         let has_moves_left = cluster_state
             .live()
             .flat_map(|node| &node.serving.assignments)

@@ -51,7 +51,7 @@ pub fn generation_request(
     let hold_blocks = model
         .servers
         .iter()
-        .filter(|server| server.state.counts())
+        .filter(|server| server.state.serves_now_or_soon())
         .map(|server| &server.id.node);
     let entry = have_answered
         .chain(hold_blocks)

@@ -134,7 +134,7 @@ impl Start {
         let held: usize = model
             .servers
             .iter()
-            .filter(|server| server.state.counts())
+            .filter(|server| server.state.serves_now_or_soon())
             .map(|server| server.length)
             .sum();
         let blocks = model.shape().map_or(0, |shape| shape.blocks);
@@ -179,7 +179,8 @@ pub async fn send_and_await(
     await_servers(session, |cluster_state| {
         let has_hole = !cluster_state.model(model).is_complete();
         let is_loading = |state: ServerState| {
-            (state.counts() && !state.serves()) || (has_hole && state == ServerState::Moving)
+            (state.serves_now_or_soon() && !state.serves())
+                || (has_hole && state == ServerState::Moving)
         };
         let servers = servers_on(cluster_state, model, requests);
         let loading = servers.iter().filter(|server| is_loading(server.state));
@@ -241,7 +242,7 @@ async fn print_fit(
         let is_replaced = requests
             .iter()
             .any(|request| request.target == server.id.node);
-        if server.state.counts() && !is_replaced {
+        if server.state.serves_now_or_soon() && !is_replaced {
             held += server.length;
         }
     }

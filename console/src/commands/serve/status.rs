@@ -82,7 +82,7 @@ fn print_model(model: &ServedModel) {
 
 fn server_row(server: &Server) -> [String; 8] {
     let has_read_model = server.shape.is_some();
-    let has_cache = has_read_model && server.state.counts();
+    let has_cache = has_read_model && server.state.serves_now_or_soon();
     [
         server.node().to_string(),
         server.device.clone(),

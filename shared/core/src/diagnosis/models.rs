@@ -86,7 +86,7 @@ impl ServedModel<'_> {
             let holders = self
                 .servers
                 .iter()
-                .filter(|s| s.served().any(|span| span.has(block)));
+                .filter(|s| s.served_spans().any(|span| span.has(block)));
             holders.fold(0.0, |sum, server| sum + server.throughput())
         };
         (0..self.shape().map_or(0, |shape| shape.blocks))

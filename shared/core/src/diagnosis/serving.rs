@@ -115,8 +115,9 @@ fn holes(model: &ServedModel) -> Option<Finding> {
         };
         model.servers.iter().filter(touches)
     };
-    let is_coming =
-        |block| concerned().any(|s| s.state.counts() && s.target.is_some_and(|t| t.has(block)));
+    let is_coming = |block| {
+        concerned().any(|s| s.state.serves_now_or_soon() && s.target.is_some_and(|t| t.has(block)))
+    };
     let will_close = holes.iter().flat_map(|hole| hole.range()).all(is_coming);
     let states = concerned().map(|server| format!("; {} is {}", server.label(), server.describe()));
     let text = format!(

@@ -110,43 +110,49 @@ impl PlacementInput {
     /// Moves the first server that Petals' rule would move.
     fn move_as_petals(&self, eager: bool) -> Option<Proposal> {
         let placed = self.placed(|_| true);
-        let now = min_capacity(&self.capacities(|_| true));
+        let bottleneck = min_capacity(&self.capacities(|_| true));
         let quality = if eager { 1.0 } else { self.quality };
         let wanted_move = |index: usize| {
             let start = petals::should_move(self.blocks, &placed, index, quality)?;
             let span = Blocks::at(start, placed[index].span.len());
             (span != placed[index].span).then_some((index, span))
         };
-        let free = self.indices(|spec| !spec.pinned);
+        let movable = self.indices(|spec| !spec.pinned);
         Some(Proposal {
-            moves: vec![free.into_iter().find_map(wanted_move)?],
-            reason: format!("Petals' rule, with a bottleneck of {now:.1} tokens/s"),
-            is_urgent: now == 0.0,
+            moves: vec![movable.into_iter().find_map(wanted_move)?],
+            reason: format!("Petals' rule, with a bottleneck of {bottleneck:.1} tokens/s"),
+            is_urgent: bottleneck == 0.0,
         })
     }
 
     /// Plans the best layout. If the present bottleneck is too far below that layout's, proposes
     /// the cheapest moves that close most of the gap.
     fn replan(&self, eager: bool) -> Option<Proposal> {
-        let free = self.indices(|s| !s.pinned);
+        let movable = self.indices(|s| !s.pinned);
         let capacities = self.capacities(|_| true);
         let base = &self.capacities(|spec| spec.pinned);
-        let (pieces, best) = self.fitting_plan(base, &free)?;
+        let (pieces, best) = self.fitting_plan(base, &movable)?;
         let problem = Problem {
             base,
             pieces: &pieces,
         };
-        let now = min_capacity(&capacities);
+        let bottleneck = min_capacity(&capacities);
         let possible = problem.bottleneck(&best);
-        let spans: Vec<_> = free.iter().filter_map(|&i| self.specs[i].target).collect();
+        let spans: Vec<_> = movable
+            .iter()
+            .filter_map(|&i| self.specs[i].target)
+            .collect();
         let has_grown = |(span, &index): (&Blocks, &usize)| span.len() > self.specs[index].length;
-        let can_shrink = pieces == self.pieces(&free) && spans.iter().zip(&free).any(has_grown);
+        // A span that grew to close a hole shrinks again as soon as the plan does without that.
+        let needs_no_growth = pieces == self.pieces(&movable);
+        let can_shrink = needs_no_growth && spans.iter().zip(&movable).any(has_grown);
         let quality = if eager {
             1.0 - LEAST_GAIN
         } else {
             self.quality.min(1.0 - LEAST_GAIN)
         };
-        if now >= quality * possible && !can_shrink {
+        let is_good_enough = bottleneck >= quality * possible;
+        if is_good_enough && !can_shrink {
             return None;
         }
         // Aim well above the quality threshold, so that the next review finds nothing to do.
@@ -155,11 +161,13 @@ impl PlacementInput {
         let holes = Blocks::at(0, self.blocks).runs(|block| capacities[block] == 0.0);
         let after = problem.bottleneck(&starts);
         Some(Proposal {
-            moves: self.moves(&free, &pieces, &starts),
+            moves: self.moves(&movable, &pieces, &starts),
             reason: match can_shrink {
                 _ if !holes.is_empty() => format!("blocks {} had no server", list(&holes)),
                 true => "the blocks that were taken over have servers again".to_owned(),
-                false => format!("the bottleneck rises from {now:.1} to {after:.1} tokens/s"),
+                false => {
+                    format!("the bottleneck rises from {bottleneck:.1} to {after:.1} tokens/s")
+                }
             },
             is_urgent: !holes.is_empty(),
         })
@@ -167,8 +175,8 @@ impl PlacementInput {
 
     /// The best layout with no hole. Spans grow beyond their intended length only as far as that
     /// needs.
-    fn fitting_plan(&self, base: &[f64], free: &[usize]) -> Option<(Vec<Piece>, Vec<usize>)> {
-        let mut pieces = self.pieces(free);
+    fn fitting_plan(&self, base: &[f64], movable: &[usize]) -> Option<(Vec<Piece>, Vec<usize>)> {
+        let mut pieces = self.pieces(movable);
         let holes = base.iter().filter(|&&c| c == 0.0).count();
         loop {
             let problem = Problem {
@@ -180,18 +188,23 @@ impl PlacementInput {
             if let Some(starts) = solved.filter(|starts| problem.bottleneck(starts) > 0.0) {
                 return Some((pieces, starts));
             }
-            let longer =
-                free.iter()
-                    .zip(&pieces)
-                    .enumerate()
-                    .filter_map(|(at, (&index, piece))| {
-                        let spec = &self.specs[index];
-                        (self.may_grow && piece.length < spec.room)
-                            .then(|| (at, spec.piece(piece.length + 1)))
-                    });
-            let (at, piece) = longer.max_by(|a, b| a.1.throughput.total_cmp(&b.1.throughput))?;
+            let (at, piece) = self.best_growth(movable, &pieces)?;
             pieces[at] = piece;
         }
+    }
+
+    /// The piece that is fastest once it is one block longer: its index in `pieces`, and the longer
+    /// piece. Returns `None` if none may grow.
+    fn best_growth(&self, movable: &[usize], pieces: &[Piece]) -> Option<(usize, Piece)> {
+        let specs = movable.iter().map(|&index| &self.specs[index]);
+        let grown = specs
+            .zip(pieces)
+            .enumerate()
+            .filter_map(|(at, (spec, piece))| {
+                let can_grow = self.may_grow && piece.length < spec.room;
+                can_grow.then(|| (at, spec.piece(piece.length + 1)))
+            });
+        grown.max_by(|a, b| a.1.throughput.total_cmp(&b.1.throughput))
     }
 }
 
@@ -205,17 +218,23 @@ impl ServerSpec {
 /// A layout that reaches `floor` with few blocks to load. The candidates are the present layout
 /// after hill climbing, `best`, and `best` mirrored, each with its needless moves undone.
 fn cheapest(problem: Problem, spans: &[Blocks], best: Vec<usize>, floor: f64) -> Vec<usize> {
-    let last = |piece: &Piece| problem.base.len() - piece.length;
+    let last_start = |piece: &Piece| problem.base.len() - piece.length;
     let pairs = || spans.iter().zip(problem.pieces);
-    let original_starts: Vec<_> = pairs().map(|(s, piece)| s.start.min(last(piece))).collect();
-    let loads = |starts: &Vec<usize>| {
+    let original_starts: Vec<_> = pairs()
+        .map(|(s, piece)| s.start.min(last_start(piece)))
+        .collect();
+    let blocks_to_load = |starts: &Vec<usize>| {
         let new = pairs().zip(starts).map(|((span, piece), &start)| {
             let kept = span.overlap(Blocks::at(start, piece.length));
             piece.length - kept.map_or(0, Blocks::len)
         });
         new.sum::<usize>()
     };
-    let mirrored = problem.pieces.iter().zip(&best).map(|(p, s)| last(p) - s);
+    let mirrored = problem
+        .pieces
+        .iter()
+        .zip(&best)
+        .map(|(p, s)| last_start(p) - s);
     let layouts = [
         problem.climb(original_starts.clone(), floor),
         mirrored.collect(),
@@ -225,5 +244,5 @@ fn cheapest(problem: Problem, spans: &[Blocks], best: Vec<usize>, floor: f64) ->
         .into_iter()
         .filter(|l| problem.bottleneck(l) >= floor);
     let settled = sound.map(|layout| problem.restore_starts(layout, &original_starts, floor));
-    settled.min_by_key(loads).unwrap_or(best)
+    settled.min_by_key(blocks_to_load).unwrap_or(best)
 }

@@ -75,8 +75,10 @@ impl Placement {
 
     /// Turns the current proposal into assignments, if it is urgent, due or asked for.
     fn decide(&mut self, now: Moment, all: &[Server]) {
-        let mut servers: Vec<_> =
-            (all.iter().filter(|s| s.state.counts() && s.shape.is_some())).collect();
+        let mut servers: Vec<_> = (all
+            .iter()
+            .filter(|s| s.state.serves_now_or_soon() && s.shape.is_some()))
+        .collect();
         let shape = servers
             .iter()
             .find(|s| s.state.serves())

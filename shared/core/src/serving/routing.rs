@@ -54,23 +54,36 @@ pub fn route(
     need: &Need,
     delay: impl Fn(&NodeName, &NodeName) -> f64,
 ) -> Result<Vec<Hop>, Obstacle> {
-    let fit = |server: &Server, bytes: u64| {
-        let each = server.token_bytes.saturating_mul(need.tokens as u64);
-        usize::try_from(bytes / each.max(1)).unwrap_or(usize::MAX)
-    };
-    let free = |server: &Server| fit(server, server.cache_total.saturating_sub(server.cache_used));
-    if let Some(hops) = quickest(servers, need, free, &delay) {
-        return Ok(hops);
-    }
+    let free = |server: &Server| blocks_in_free_cache(server, need);
+    quickest(servers, need, free, &delay).ok_or_else(|| find_obstacle(servers, need, &delay))
+}
+
+/// For how many blocks the request's KV cache fits into `bytes` of that server.
+fn blocks_that_fit(server: &Server, need: &Need, bytes: u64) -> usize {
+    let block_bytes = server.token_bytes.saturating_mul(need.tokens as u64);
+    usize::try_from(bytes / block_bytes.max(1)).unwrap_or(usize::MAX)
+}
+
+fn blocks_in_free_cache(server: &Server, need: &Need) -> usize {
+    let free = server.cache_total.saturating_sub(server.cache_used);
+    blocks_that_fit(server, need, free)
+}
+
+/// Works out why a request has no route.
+fn find_obstacle(
+    servers: &[Server],
+    need: &Need,
+    delay: &impl Fn(&NodeName, &NodeName) -> f64,
+) -> Obstacle {
     let is_served = |block| {
         servers
             .iter()
-            .flat_map(Server::served)
+            .flat_map(Server::served_spans)
             .any(|s| s.has(block))
     };
     let holes = need.blocks.runs(|block| !is_served(block));
     let will_serve = |server: &Server, block| {
-        server.state.counts() && server.target.is_some_and(|target| target.has(block))
+        server.state.serves_now_or_soon() && server.target.is_some_and(|target| target.has(block))
     };
     let is_coming = |block| servers.iter().any(|server| will_serve(server, block));
     let missing = need
@@ -80,22 +93,25 @@ pub fn route(
         let chosen = servers.iter().filter(|server| chosen(server));
         chosen.map(Server::label).collect()
     };
-    let is_short = |server: &Server, fits: usize| {
-        let mut used = server.served().filter_map(|span| span.overlap(need.blocks));
+    let lacks_room = |server: &Server, fits: usize| {
+        let mut used = server
+            .served_spans()
+            .filter_map(|span| span.overlap(need.blocks));
         used.any(|span| fits < span.len())
     };
-    let empty = |server: &Server| fit(server, server.cache_total);
-    Err(if !missing.is_empty() {
+    let fits_now = |server: &Server| blocks_in_free_cache(server, need);
+    let fits_if_empty = |server: &Server| blocks_that_fit(server, need, server.cache_total);
+    if !missing.is_empty() {
         Obstacle::Missing(missing)
     } else if !holes.is_empty() {
         let blocks = || holes.iter().flat_map(|hole| hole.range());
         let who = labels(&|server| blocks().any(|block| will_serve(server, block)));
         Obstacle::Loading(holes, who)
-    } else if quickest(servers, need, empty, &delay).is_some() {
-        Obstacle::Full(labels(&|server| is_short(server, free(server))))
+    } else if quickest(servers, need, fits_if_empty, delay).is_some() {
+        Obstacle::Full(labels(&|server| lacks_room(server, fits_now(server))))
     } else {
-        Obstacle::TooLong(labels(&|server| is_short(server, empty(server))))
-    })
+        Obstacle::TooLong(labels(&|server| lacks_room(server, fits_if_empty(server))))
+    }
 }
 
 /// The quickest known way to reach a block, with one span of one server as the last hop.
@@ -119,9 +135,11 @@ fn quickest(
 ) -> Option<Vec<Hop>> {
     let spans = servers
         .iter()
-        .flat_map(|s| s.served().map(move |span| (s, span)));
+        .flat_map(|s| s.served_spans().map(move |span| (s, span)));
     let spans: Vec<_> = spans.collect();
+    // `arrivals[block][index]` is the quickest chain up to `block` that ends in `spans[index]`.
     let mut arrivals = vec![vec![None::<Arrival>; spans.len()]; need.blocks.end + 1];
+    // Of the chains that end at one block, the first to get to `node`: its time and last span.
     let nearest = |here: &[Option<Arrival>], node: &NodeName, except: Option<usize>| {
         let ways = here.iter().enumerate().filter(|(i, _)| Some(*i) != except);
         let ways = ways.filter_map(|(i, way)| {
@@ -143,18 +161,10 @@ fn quickest(
             };
             let handover = HANDOVER + server.speed.network.map_or(0.0, f64::recip);
             // A chain may come back to a server, whose cache must then hold both hops.
-            let mut room = fits(server);
-            let mut end = block;
-            let mut last = before;
-            while let Some((hop, way)) = last.and_then(|i| Some((spans[i].0, arrivals[end][i]?))) {
-                room = room.saturating_sub(if hop.id == server.id {
-                    end - way.since
-                } else {
-                    0
-                });
-                end = way.since;
-                last = way.before;
-            }
+            let earlier_hops = hops_backwards(&spans, &arrivals, block, before);
+            let on_this_server = earlier_hops.filter(|(earlier, _)| earlier.id == server.id);
+            let used: usize = on_this_server.map(|(_, blocks)| blocks.len()).sum();
+            let room = fits(server).saturating_sub(used);
             let reach = (span.end.min(need.blocks.end) - block).min(room);
             for length in 1..=reach {
                 let seconds = so_far + handover + length as f64 * block_seconds(server);
@@ -169,23 +179,36 @@ fn quickest(
             }
         }
     }
-    let mut end = need.blocks.end;
-    let mut hops = Vec::new();
-    let (_, mut last) = nearest(&arrivals[end], need.to, None)?;
-    while let Some(index) = last {
-        let Arrival { since, before, .. } = arrivals[end][index]?;
-        let server = spans[index].0;
-        hops.push(Hop {
-            server: server.id.clone(),
-            label: server.label(),
-            blocks: Blocks { start: since, end },
-            seconds: None,
-        });
-        end = since;
-        last = before;
-    }
+    let end = need.blocks.end;
+    let (_, last) = nearest(&arrivals[end], need.to, None)?;
+    let hop = |(server, blocks): (&Server, Blocks)| Hop {
+        server: server.id.clone(),
+        label: server.label(),
+        blocks,
+        seconds: None,
+    };
+    let mut hops: Vec<_> = hops_backwards(&spans, &arrivals, end, last)
+        .map(hop)
+        .collect();
     hops.reverse();
     Some(hops)
+}
+
+/// The hops, last first, of the chain that reaches block `end` through the span at index `last`.
+fn hops_backwards<'a>(
+    spans: &[(&'a Server, Blocks)],
+    arrivals: &[Vec<Option<Arrival>>],
+    mut end: usize,
+    mut last: Option<usize>,
+) -> impl Iterator<Item = (&'a Server, Blocks)> {
+    std::iter::from_fn(move || {
+        let index = last?;
+        let Arrival { since, before, .. } = arrivals[end][index]?;
+        let blocks = Blocks { start: since, end };
+        end = since;
+        last = before;
+        Some((spans[index].0, blocks))
+    })
 }
 
 /// The expected seconds of one step through one block, under the server's present load.

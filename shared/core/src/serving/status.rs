@@ -92,7 +92,7 @@ impl ServerState {
     }
 
     /// Whether the server can be counted on for its target, now or soon.
-    pub fn counts(self) -> bool {
+    pub fn serves_now_or_soon(self) -> bool {
         self.serves() || matches!(self, Self::Starting | Self::Joining | Self::Restarting)
     }
 }
@@ -234,13 +234,15 @@ impl Server {
             return spans.next().is_none() && !self.state.serves();
         };
         let is_rate = |rate: f64| (1e-9..1e15).contains(&rate);
-        shape.is_sound()
-            && spans.all(|span| shape.all().covers(span))
-            && (1..=self.room).contains(&self.length)
-            && self.room <= shape.blocks
-            && is_rate(self.speed.compute)
+        if !shape.is_sound() {
+            return false;
+        }
+        let are_spans_sound = spans.all(|span| shape.all().covers(span));
+        let are_lengths_sound = (1..=self.room).contains(&self.length) && self.room <= shape.blocks;
+        let are_speeds_sound = is_rate(self.speed.compute)
             && self.speed.network.is_none_or(is_rate)
-            && (0.0..1e9).contains(&self.pace)
+            && (0.0..1e9).contains(&self.pace);
+        are_spans_sound && are_lengths_sound && are_speeds_sound
     }
 
     pub fn node(&self) -> &NodeName {
@@ -256,7 +258,7 @@ impl Server {
     }
 
     /// The spans that a new request can use.
-    pub fn served(&self) -> impl Iterator<Item = Blocks> {
+    pub fn served_spans(&self) -> impl Iterator<Item = Blocks> {
         let spans = self.span.into_iter().chain(self.former);
         spans.filter(|_| self.state.serves())
     }

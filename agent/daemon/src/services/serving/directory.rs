@@ -92,7 +92,8 @@ impl Serving {
             .servers(model)
             .into_iter()
             .filter(|s| s.shape.is_some());
-        let best = servers.min_by_key(|server| (!server.state.serves(), !server.state.counts()));
+        let best = servers
+            .min_by_key(|server| (!server.state.serves(), !server.state.serves_now_or_soon()));
         best.ok_or_else(|| {
             let mut models: BTreeSet<_> = self.served_models.lock().keys().cloned().collect();
             models.extend(self.directory.lock().servers().map(|s| s.model.clone()));

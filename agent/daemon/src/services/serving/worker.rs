@@ -146,7 +146,10 @@ impl Serving {
             );
             return Err(FailureKind::Failed.because(text));
         }
-        let servers = self.servers(model).into_iter().filter(|s| s.state.counts());
+        let servers = self
+            .servers(model)
+            .into_iter()
+            .filter(|s| s.state.serves_now_or_soon());
         let mut weights = servers.filter_map(|server| self.weights_of(&server.id));
         Ok(Origin::Hub {
             name: model.to_string(),

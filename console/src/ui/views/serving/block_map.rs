@@ -162,7 +162,7 @@ impl BlockMap {
             match (holds, will_hold) {
                 (false, false) => (self.theme.dot(), Tone::Faint),
                 _ if server.state == ServerState::Draining => ("~", Tone::Warning),
-                _ if !server.state.counts() => ("-", Tone::Bad),
+                _ if !server.state.serves_now_or_soon() => ("-", Tone::Bad),
                 (false, true) => ("+", Tone::Warning),
                 (true, false) => ("~", Tone::Warning),
                 (true, true) => (self.shade(server.throughput()), Tone::Busy),
@@ -181,7 +181,7 @@ impl BlockMap {
         let figures = format!("{throughput:>6} {rate:>5.5} {cache:>5} {state}");
         let tone = match server.state {
             ServerState::Online => Tone::Plain,
-            state if state.counts() || state == ServerState::Draining => Tone::Warning,
+            state if state.serves_now_or_soon() || state == ServerState::Draining => Tone::Warning,
             _ => Tone::Bad,
         };
         let mut line = self.line(

@@ -292,7 +292,7 @@ fn may_be_covered_soon(servers: &[Server], blocks: Blocks, shape: &Shape) -> boo
     let alive = || {
         servers
             .iter()
-            .filter(|s| s.state.counts() || s.state == ServerState::Frozen)
+            .filter(|s| s.state.serves_now_or_soon() || s.state == ServerState::Frozen)
     };
     let is_target = |s: &Server, block| s.target.is_some_and(|t| t.has(block));
     let is_assigned = |block| alive().any(|s| is_target(s, block));

@@ -281,7 +281,9 @@ impl LocalServer {
         let Some((id, own_weights)) = self.fingerprint() else {
             return Ok(());
         };
-        let others = servers.iter().filter(|s| s.state.counts() && s.id != id);
+        let others = servers
+            .iter()
+            .filter(|s| s.state.serves_now_or_soon() && s.id != id);
         let mut senior: Vec<_> = others
             .map(|other| (other, serving.weights_of(&other.id)))
             .collect();

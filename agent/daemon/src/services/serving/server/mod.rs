@@ -242,7 +242,7 @@ impl LocalServer {
             return Err(FromHop::Lost(format!(
                 "{tokens} tokens are beyond its context"
             )));
-        } else if !status.served().any(|span| span.covers(blocks)) {
+        } else if !status.served_spans().any(|span| span.covers(blocks)) {
             return Err(FromHop::Busy(format!(
                 "it takes no request for blocks {blocks} now"
             )));

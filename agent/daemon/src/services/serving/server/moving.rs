@@ -142,7 +142,7 @@ impl SpanMover {
         let is_served = |block| {
             servers
                 .iter()
-                .flat_map(Server::served)
+                .flat_map(Server::served_spans)
                 .any(|s| s.has(block))
         };
         status.was_complete |= self.fit.shape.all().range().all(is_served);
