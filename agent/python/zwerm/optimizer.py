@@ -6,6 +6,7 @@ in ``zwerm._training``, which runs the rounds.
 
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -46,6 +47,27 @@ Callback = TypeVar("Callback", bound=Callable[..., object])
 _HOST_COPIES = {"gradients": 2, "gossip": 2, "local": 3, "diloco": 4}
 """How many host copies of the parameters each mode keeps. In order, they are for
 sending, receiving, the last shared values, and the outer momentum."""
+
+
+@dataclass(frozen=True)
+class _LoopSettings:
+    """The arguments of ``Optimizer`` from which the mode's loop is made."""
+
+    cadence: options.Cadence
+    outer_hyperparameters: tuple[float, float]
+    accumulate_on: str
+    min_group_size: int
+    """``min_members``, or its default."""
+    timeout: float | None
+    checkpointing: options.Checkpointing
+    quorum: str
+    min_members: int | None
+    changing_buffers: Collection[str]
+    codec: str
+    agent: "str | os.PathLike[str] | None"
+    client: bool
+    bandwidth: str | None
+    rank: int | None
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -120,15 +142,24 @@ class Optimizer(torch.optim.Optimizer):
         options.check_model(model)
         extra_state = options.extra_state(extra_state)
         _arguments.check_names(run, codec, bandwidth)
-        cadence = options.cadence(mode, sync_every, target_batch_size)
-        outer_hyperparameters = options.outer_rule(mode, outer_lr, outer_momentum)
-        accumulate_on = options.accumulate_on(mode, accumulate_on)
-        min_group_size = _arguments.positive_int(
-            "min_members", 2 if min_members is None else min_members
+        settings = _LoopSettings(
+            cadence=options.cadence(mode, sync_every, target_batch_size),
+            outer_hyperparameters=options.outer_rule(mode, outer_lr, outer_momentum),
+            accumulate_on=options.accumulate_on(mode, accumulate_on),
+            min_group_size=_arguments.positive_int(
+                "min_members", 2 if min_members is None else min_members
+            ),
+            timeout=_arguments.timeout(timeout),
+            checkpointing=options.checkpointing(checkpoint_every),
+            quorum=options.quorum(quorum),
+            min_members=min_members,
+            changing_buffers=changing_buffers,
+            codec=codec,
+            agent=agent,
+            client=client,
+            bandwidth=bandwidth,
+            rank=rank,
         )
-        timeout_seconds = _arguments.timeout(timeout)
-        checkpointing = options.checkpointing(checkpoint_every)
-        quorum_rule = options.quorum(quorum)
         options.check_fits_mode(
             mode,
             rank,
@@ -141,6 +172,7 @@ class Optimizer(torch.optim.Optimizer):
         if batch_size_per_step is not None:
             _arguments.positive_int("batch_size_per_step", batch_size_per_step)
         schedulers = options.schedulers(scheduler)
+
         self.optimizer = inner
         """The wrapped optimizer. For a list, ``optimizer.optimizers`` has them."""
         self.run = run
@@ -148,6 +180,7 @@ class Optimizer(torch.optim.Optimizer):
         self._batch_size = batch_size_per_step
         self._needs_samples = target_batch_size is not None
         self._is_model_checked = False
+
         # Name the model's tensors, and find its schedulers.
         parameters = trainable(inner)
         ranks = Ranks(process_group, parameters)
@@ -159,59 +192,66 @@ class Optimizer(torch.optim.Optimizer):
         self._components = Components(
             inner, named_model, ranks, schedule, extra_state, max_grad_norm
         )
+
         # Making the mode's loop attaches to the agent, and so joins the run.
         self._loop: AllReduceLoop | GossipLoop
         if mode == "gossip":
-            sharing_request = _arguments.sharing_request(run, rank, codec, min_members)
-            path = find_socket(agent)
-            mixed_buffers = MixedBuffers(named_model, ranks, changing_buffers)
-            self._loop = GossipLoop(
-                self._components,
-                mixed_buffers,
-                path,
-                sharing_request,
-                cadence,
-                timeout_seconds,
-            )
-            self._lifetime = Lifetime(run, self._components, self._loop)
-            return
-        buffers = AveragedBuffers(named_model, ranks, changing_buffers)
-        request = {
-            "run": run,
-            "target_group_size": None,
-            "min_group_size": min_group_size,
-            "may_go_below_min": min_members is None,
-            "codec": codec,
-            "role": "client" if client else "full",
-            "bandwidth": bandwidth,
-        }
+            self._join_gossip_run(settings)
+        else:
+            self._join_allreduce_run(settings, parameters)
+
+    def _join_gossip_run(self, settings: _LoopSettings) -> None:
+        """Makes the loop of mode ``gossip``."""
+        components = self._components
+        request = _arguments.sharing_request(
+            self.run, settings.rank, settings.codec, settings.min_members
+        )
+        path = find_socket(settings.agent)
+        buffers = MixedBuffers(
+            components.model, components.ranks, settings.changing_buffers
+        )
+        self._loop = GossipLoop(
+            components, buffers, path, request, settings.cadence, settings.timeout
+        )
+        self._lifetime = Lifetime(self.run, components, self._loop)
+
+    def _join_allreduce_run(
+        self, settings: _LoopSettings, parameters: list[torch.Tensor]
+    ) -> None:
+        """Makes the loop of any other mode, and loads the run's state if it has one."""
+        # `make_leader` must not refer to `self`, so that a dropped optimizer is freed.
+        run = self.run
+        mode = self.mode
+        components = self._components
+        model = components.model
+        buffers = AveragedBuffers(model, components.ranks, settings.changing_buffers)
+        request = _attach_request(run, settings)
 
         def make_leader(lineage: Lineage) -> Leader:
-            parameter_labels = labels(mode, inner, named_model)
-            shapes = layout(
-                named_model, parameter_labels, buffers.exchanged(), widens=True
-            )
+            parameter_labels = labels(mode, components.inner, model)
+            shapes = layout(model, parameter_labels, buffers.exchanged(), widens=True)
             staging = StagingBuffers(shapes, parameters)
             session = TrainingSession(
-                find_socket(agent), request, staging, lineage, timeout_seconds
+                find_socket(settings.agent), request, staging, lineage, settings.timeout
             )
-            checkpoints = Checkpoints(session, checkpointing, replica)
-            return Leader(session, RoundTimer(cadence), checkpoints, min_group_size)
+            checkpoints = Checkpoints(session, settings.checkpointing, replica)
+            timer = RoundTimer(settings.cadence)
+            return Leader(session, timer, checkpoints, settings.min_group_size)
 
-        accumulates = mode == "gradients"
-        target = cadence.samples if accumulates else None
-        policy = options.Policy(timeout_seconds, target, quorum_rule)
+        averages_gradients = mode == "gradients"
+        target_samples = settings.cadence.samples if averages_gradients else None
+        policy = options.Policy(settings.timeout, target_samples, settings.quorum)
         with torch.no_grad():
             mode_rules = (
-                GradientAveraging(self._components, accumulate_on)
-                if accumulates
-                else OuterStep(self._components, outer_hyperparameters)
+                GradientAveraging(components, settings.accumulate_on)
+                if averages_gradients
+                else OuterStep(components, settings.outer_hyperparameters)
             )
-            replica = Replica(self._components, mode, mode_rules, buffers)
+            replica = Replica(components, mode, mode_rules, buffers)
             self._loop = loop = AllReduceLoop(
-                self._components, replica, make_leader, policy, checkpointing, run
+                components, replica, make_leader, policy, settings.checkpointing, run
             )
-            self._lifetime = Lifetime(run, self._components, loop)
+            self._lifetime = Lifetime(run, components, loop)
             try:
                 loop.synchronize_state()
             except BaseException:
@@ -427,6 +467,19 @@ class Optimizer(torch.optim.Optimizer):
         if not self._is_model_checked:
             self._components.model.check_unchanged()
             self._is_model_checked = True
+
+
+def _attach_request(run: str, settings: _LoopSettings) -> dict[str, Any]:
+    """Returns the fields with which a member of an all-reduce mode attaches."""
+    return {
+        "run": run,
+        "target_group_size": None,
+        "min_group_size": settings.min_group_size,
+        "may_go_below_min": settings.min_members is None,
+        "codec": settings.codec,
+        "role": "client" if settings.client else "full",
+        "bandwidth": settings.bandwidth,
+    }
 
 
 def _check_memory(mode: str, parameters: list[torch.Tensor]) -> None:
