@@ -48,7 +48,9 @@ def find_schedulers(optimizers: Iterable[object]) -> list[LRScheduler]:
 
     def wraps_wanted(holder: Any) -> bool:
         inner = getattr(holder, "__dict__", {}).get("optimizer")
-        return inner is not None and (id(inner) in wanted or wraps_wanted(inner))
+        if inner is None:
+            return False
+        return id(inner) in wanted or wraps_wanted(inner)
 
     found = list(filter(wraps_wanted, _instances(LRScheduler)))
     parts = {id(part) for each in found for part in getattr(each, "_schedulers", ())}
@@ -62,26 +64,39 @@ def find_schedulers(optimizers: Iterable[object]) -> list[LRScheduler]:
 
 def _instances(base: type[T]) -> list[T]:
     """Returns all live instances of ``base`` and its subclasses."""
+    classes = _with_subclasses(base)
+    # `gc.get_objects` omits the objects that `gc.freeze` has frozen.
+    if is_frozen := gc.get_freeze_count() > _FROZEN_AT_START:
+        gc.unfreeze()
+    found = _filter_objects_atomically(classes)
+    if is_frozen:
+        gc.freeze()
+    return found
+
+
+def _with_subclasses(base: type) -> set[type]:
+    """Returns ``base`` and all classes that derive from it."""
     classes = set()
     unseen = [base]
     while unseen:
         classes.add(cls := unseen.pop())
         unseen += type.__subclasses__(cls)
-    # `gc.get_objects` omits the objects that `gc.freeze` has frozen.
-    if is_frozen := gc.get_freeze_count() > _FROZEN_AT_START:
-        gc.unfreeze()
-    # A thread that is building a tuple fails if another holds a reference to it. So all
-    # objects are listed, filtered and let go in one call, which runs no Python code and
-    # so lets no other thread run.
+    return classes
+
+
+def _filter_objects_atomically(classes: set[type]) -> list[Any]:
+    """Returns ``[each for each in gc.get_objects() if type(each) in classes]``.
+
+    That plain form is unsafe: a thread that is building a tuple fails if another holds
+    a reference to it. So the objects are listed, filtered and let go by three lazy
+    iterators in one call of ``list``. It runs no Python code, so no other thread runs.
+    """
     objects: list[Any] = []
-    fill = map(objects.extend, starmap(gc.get_objects, [()]))
+    list_objects = map(objects.extend, starmap(gc.get_objects, [()]))
     matches = compress(objects, map(classes.__contains__, map(type, objects)))
-    clear = starmap(objects.clear, [()])
-    # `fill` and `clear` are lazy calls. Each yields one None, which is dropped.
-    found: list[Any] = list(chain(fill, matches, clear))[1:-1]
-    if is_frozen:
-        gc.freeze()
-    return found
+    release_objects = starmap(objects.clear, [()])
+    # The first and the last iterator each make one call, and yield its None.
+    return list(chain(list_objects, matches, release_objects))[1:-1]
 
 
 def _roots(parameters: list[Tensor]) -> list[Module]:

@@ -5,6 +5,10 @@ of the last rounds. Comparing only with the others would blame a member whose pe
 an easy batch. Comparing only with the last rounds would blame all members when the
 learning rate rises.
 
+All members step with the hyperparameters of the round's *reference member*, the one
+that has taken the most steps (see ``Round.reference``). So its learning rate is checked
+too.
+
 Start at ``OutlierDetector.outliers``.
 """
 
@@ -28,6 +32,12 @@ _HISTORY_SAMPLES = 512
 _MIN_HISTORY_ROUNDS = 2
 _MAX_HISTORY_ROUNDS = 256
 """The history covers ``_HISTORY_SAMPLES``, within this range of rounds."""
+
+_GROWTH_EXPONENT = 1
+"""A change to the parameters may grow in proportion to its number of steps."""
+
+_FIRST_ROUND_GROWTH_EXPONENT = 2
+"""At the start, warm-up and momentum make each step longer than the last."""
 
 NOT_FINITE = "it is not finite"
 
@@ -69,10 +79,10 @@ class OutlierDetector:
     """
 
     def __init__(self, averages: bool) -> None:
-        self._averages = averages
+        self._averages_gradients = averages
         self._history: list[_Contribution] = []
         """The largest contribution of each of the last rounds that counted."""
-        self._rate = 0.0
+        self._last_rate = 0.0
         """The learning rate of the last common step."""
 
     def outliers(self, committed: Round) -> dict[str, str]:
@@ -81,39 +91,44 @@ class OutlierDetector:
         found = {}
         for name, contribution in contributions.items():
             others = [other for peer, other in contributions.items() if peer != name]
-            if others and (excess := self._excess(contribution, others)):
-                what = "gradient" if self._averages else "change"
+            if others and (excess := self._excess_ratio(contribution, others)):
+                what = "gradient" if self._averages_gradients else "change"
                 found[name] = f"its {what} is {excess:.0f} times the expected size"
         return self._learning_rate_outlier(committed) | found
 
     def record(self, committed: Round) -> None:
         """Adds a round that counted to the history."""
-        self._rate = committed.reference.rate
-        history = self._history
+        self._last_rate = committed.reference.rate
         if contributions := _contributions(committed):
-            history.append(
-                max(contributions.values())._replace(samples=committed.samples)
-            )
-        covered = sum(contribution.samples for contribution in history[1:])
-        while len(history) > _MIN_HISTORY_ROUNDS and (
-            covered >= _HISTORY_SAMPLES or len(history) > _MAX_HISTORY_ROUNDS
-        ):
-            del history[0]
-            covered -= history[0].samples
+            largest = max(contributions.values())
+            self._history.append(largest._replace(samples=committed.samples))
+        self._trim_history()
 
     def save(self) -> dict[str, Any]:
         return {
             "history": [list(contribution) for contribution in self._history],
-            "rate": self._rate,
+            "rate": self._last_rate,
         }
 
     def restore(self, saved: dict[str, Any]) -> None:
         self._history = [
             _Contribution(*contribution) for contribution in saved.get("history", ())
         ]
-        self._rate = saved.get("rate", 0.0)
+        self._last_rate = saved.get("rate", 0.0)
 
-    def _excess(
+    def _trim_history(self) -> None:
+        """Drops the oldest rounds that the history can do without."""
+        history = self._history
+        samples_without_oldest = sum(each.samples for each in history[1:])
+        while len(history) > _MIN_HISTORY_ROUNDS:
+            is_oldest_spare = samples_without_oldest >= _HISTORY_SAMPLES
+            is_too_long = len(history) > _MAX_HISTORY_ROUNDS
+            if not (is_oldest_spare or is_too_long):
+                break
+            del history[0]
+            samples_without_oldest -= history[0].samples
+
+    def _excess_ratio(
         self, contribution: _Contribution, others: list[_Contribution]
     ) -> float | None:
         """Returns the ratio of the norm to the expected norm, if that is too high.
@@ -121,42 +136,41 @@ class OutlierDetector:
         The expected norm is the larger of the other members' median and the history's
         maximum.
         """
-        expected = statistics.median_high(
+        by_others = statistics.median_high(
             self._expected_norm(contribution, basis) for basis in others
         )
-        if contribution.norm <= _OUTLIER_FACTOR * expected:
+        if contribution.norm <= _OUTLIER_FACTOR * by_others:
             return None
-        expected = max(
-            [
-                expected,
-                *(self._expected_norm(contribution, basis) for basis in self._history),
-            ]
-        )
-        evidence = sum(each.samples for each in (*others, *self._history))
-        factor = _OUTLIER_FACTOR * math.sqrt(max(1.0, _ENOUGH_SAMPLES / evidence))
-        return (
-            contribution.norm / expected
-            if contribution.norm > factor * expected
-            else None
-        )
+        by_history = [
+            self._expected_norm(contribution, basis) for basis in self._history
+        ]
+        expected = max([by_others, *by_history])
+        compared_samples = sum(each.samples for each in (*others, *self._history))
+        noise_allowance = math.sqrt(max(1.0, _ENOUGH_SAMPLES / compared_samples))
+        limit = _OUTLIER_FACTOR * noise_allowance * expected
+        return contribution.norm / expected if contribution.norm > limit else None
 
     def _expected_norm(
         self, contribution: _Contribution, basis: _Contribution
     ) -> float:
-        """Scales the norm of ``basis`` to the steps and batches of ``contribution``."""
+        """Scales the norm of ``basis`` to the steps and batches of ``contribution``.
+
+        It scales only up, which gives ``contribution`` the benefit of the doubt.
+        """
         # Small batches are noisier, and a loss that is a sum grows with large ones.
-        for_batch = math.sqrt(
+        batch_factor = math.sqrt(
             max(contribution.batch / basis.batch, basis.batch / contribution.batch)
         )
-        more_steps = contribution.steps / basis.steps
-        if self._averages:
-            return basis.norm * for_batch * math.sqrt(max(1.0, 1 / more_steps))
-        # At the start, warm-up and momentum make each step longer than the last.
-        return (
-            basis.norm
-            * for_batch
-            * math.pow(max(1.0, more_steps), 1 if self._history else 2)
-        )
+        steps_ratio = contribution.steps / basis.steps
+        if self._averages_gradients:
+            # The noise in a mean of n gradients is proportional to 1 / sqrt(n).
+            steps_factor = math.sqrt(max(1.0, 1 / steps_ratio))
+        else:
+            exponent = (
+                _GROWTH_EXPONENT if self._history else _FIRST_ROUND_GROWTH_EXPONENT
+            )
+            steps_factor = math.pow(max(1.0, steps_ratio), exponent)
+        return basis.norm * batch_factor * steps_factor
 
     def _learning_rate_outlier(self, committed: Round) -> dict[str, str]:
         """Checks the reference member's learning rate, which all would step with."""
@@ -165,15 +179,16 @@ class OutlierDetector:
         others = [
             meta
             for meta in metadata.values()
-            if meta is not reference
-            and meta.rate
-            and meta.samples
-            # Without an earlier rate to go by, only equal schedules can be compared.
-            and (self._rate or meta.steps == reference.steps)
+            if meta is not reference and meta.rate and meta.samples
         ]
+        if not self._last_rate:
+            # Without an earlier rate to go by, only equal schedules can be compared.
+            others = [meta for meta in others if meta.steps == reference.steps]
         if reference.left_out or not others:
             return {}
-        usual = max(self._rate, statistics.median_high(meta.rate for meta in others))
+        usual = max(
+            self._last_rate, statistics.median_high(meta.rate for meta in others)
+        )
         if reference.rate <= _OUTLIER_FACTOR * usual:
             return {}
         name = next(name for name, meta in metadata.items() if meta is reference)

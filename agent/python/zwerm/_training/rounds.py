@@ -144,7 +144,10 @@ class Round:
 
     @property
     def reference(self) -> RoundMetadata:
-        """The member with the most steps, whose hyperparameters all members use."""
+        """The member with the most steps, whose hyperparameters all members use.
+
+        A member that is left out or closing is chosen only if there is no other.
+        """
         metadata = self.metadata.values()
         return max(
             metadata, key=lambda each: (not each.left_out, not each.closing, each.steps)

@@ -9,6 +9,8 @@ rank has its own schedulers, and all ranks call every method.
 - A *stride* is how far the script advances a found scheduler after every step: usually
   1, and 0 for a schedule by epochs. The script does so after ``step()`` has returned,
   so within a step the scheduler is one stride short of its target.
+- The *rewind point* is a saved state of the schedulers. They cannot step back, so one
+  that is ahead of the run is reloaded from it, and advanced again.
 
 In metadata and saved states, a step count has the key ``position``.
 """
@@ -25,7 +27,7 @@ from zwerm._training.combined import parts_of
 from zwerm._training.discovery import find_schedulers
 from zwerm._training.model import Model
 from zwerm._training.options import takes_argument
-from zwerm._training.rounds import Round
+from zwerm._training.rounds import Round, RoundMetadata
 from zwerm._training.scheduler_state import step_count
 
 _SCHEDULED_KEYS = ("lr", "momentum", "betas")
@@ -60,7 +62,7 @@ class Schedule:
         """Each found scheduler's step count when the last step returned."""
         self._is_in_step = False
         self._has_stepped = False
-        self._follows_round = False
+        self._is_just_after_round = False
         """True from a round until the next step, which records the targets again."""
         self._has_searched = False
         self._rate_after_step: float | None = None
@@ -69,24 +71,18 @@ class Schedule:
         if self._has_initial_rates():
             self._discover()
         self._rewind_point = self._capture()
-        """A saved state at or before the targets. Schedulers cannot step back, so a
-        scheduler that is ahead of the run is reloaded from this and advanced again."""
+        """Always at or before the targets."""
 
     @contextmanager
     def step(self) -> Iterator[None]:
         """Surrounds the optimizer's ``step()``, and measures the strides."""
         self.prepare()
-        for key, now in self._step_counts().items():
-            if key in self._counts_after_step:
-                # Take the smaller of the last two moves, since a scheduler that goes by
-                # epochs moves only now and then.
-                move = max(0, now - self._counts_after_step[key])
-                self._strides[key] = min(move, self._last_moves.get(key, move))
-                self._last_moves[key] = move
-            if self._follows_round:
-                self._targets[key] = now
+        counts = self._step_counts()
+        self._measure_strides(counts)
+        if self._is_just_after_round:
+            self._targets.update(counts)
         self._is_in_step = True
-        self._follows_round = False
+        self._is_just_after_round = False
         try:
             yield
         finally:
@@ -105,13 +101,14 @@ class Schedule:
         self._has_searched = (
             bool(self._rewind_point["states"]) or self._has_initial_rates()
         )
-        new = self._discover() if self._has_searched else []
-        is_new = not self._rewind_point["states"].keys().isdisjoint(new)
+        new_keys = self._discover() if self._has_searched else []
+        has_state_to_load = any(key in self._rewind_point["states"] for key in new_keys)
         # As with weights, what the script has loaded counts only at the run's start.
-        counts = self._step_counts().items() if self.steps else ()
-        if is_new or any(
-            self._targets.get(key, current) != current for key, current in counts
-        ):
+        is_off_target = bool(self.steps) and any(
+            self._targets.get(key, current) != current
+            for key, current in self._step_counts().items()
+        )
+        if has_state_to_load or is_off_target:
             self._rewind_and_advance()
         self._has_stepped = True
         self._rewind_point = self._capture()
@@ -138,24 +135,16 @@ class Schedule:
         furthest = committed.furthest
         self._advance_to(furthest.position)
         self._shared_steps = self.steps
-        self._targets = {}
-        for key, entry in furthest.schedulers.items():
-            if "position" in entry:
-                self._targets[key] = entry["position"]
-                self._strides.setdefault(key, entry["stride"])
-            elif key in self._found and not furthest.left_out:
-                own = self._found[key]
-                own.load_state_dict({**own.state_dict(), **entry["state"]})
-                self._apply_settings(entry["settings"])
-                own._last_lr = [group["lr"] for group in own.optimizer.param_groups]
-        if any(
+        self._adopt_targets(furthest)
+        is_ahead_of_run = any(
             self._targets.get(key, current) < current
             for key, current in self._next_step_counts().items()
-        ):
+        )
+        if is_ahead_of_run:
             self._rewind_and_advance()
         else:
             self._reach_targets()
-        self._follows_round = self._has_stepped
+        self._is_just_after_round = self._has_stepped
         if self._has_stepped and not self._has_searched:
             # A ReduceLROnPlateau leaves no trace in the groups. Search now, when no
             # other member is waiting.
@@ -167,7 +156,9 @@ class Schedule:
     def save(self, with_local: bool) -> dict[str, Any]:
         """Returns the state after the last round, or ``with_local`` the current one."""
         undiscovered = self._rewind_point["states"].keys() - self._schedulers().keys()
-        if with_local and (self._has_stepped or not undiscovered):
+        # Before the first step, a loaded state may still be waiting for its scheduler.
+        awaits_scheduler = bool(undiscovered) and not self._has_stepped
+        if with_local and not awaits_scheduler:
             base = self._capture()
             steps = self.steps
             targets = self._next_step_counts()
@@ -201,7 +192,7 @@ class Schedule:
             self._rewind_point["states"][given] = scheduler_state.copy(
                 saved["scheduler"]
             )
-        self._follows_round = False
+        self._is_just_after_round = False
         self._rewind_and_advance()
 
     def _schedulers(self) -> dict[str, Any]:
@@ -216,6 +207,29 @@ class Schedule:
             key: current + (self._strides.get(key, 1) if self._is_in_step else 0)
             for key, current in self._step_counts().items()
         }
+
+    def _measure_strides(self, counts: dict[str, int]) -> None:
+        """Notes how far the script has moved each found scheduler since last step."""
+        for key, current in counts.items():
+            if key in self._counts_after_step:
+                # Take the smaller of the last two moves, since a scheduler that goes by
+                # epochs moves only now and then.
+                move = max(0, current - self._counts_after_step[key])
+                self._strides[key] = min(move, self._last_moves.get(key, move))
+                self._last_moves[key] = move
+
+    def _adopt_targets(self, furthest: RoundMetadata) -> None:
+        """Takes the targets from a member, or the state if a scheduler has no count."""
+        self._targets = {}
+        for key, entry in furthest.schedulers.items():
+            if "position" in entry:
+                self._targets[key] = entry["position"]
+                self._strides.setdefault(key, entry["stride"])
+            elif key in self._found and not furthest.left_out:
+                own = self._found[key]
+                own.load_state_dict({**own.state_dict(), **entry["state"]})
+                self._apply_settings(entry["settings"])
+                own._last_lr = [group["lr"] for group in own.optimizer.param_groups]
 
     def _advance_to(self, steps: int) -> None:
         for scheduler in self._given.values():
@@ -236,7 +250,9 @@ class Schedule:
         base = self._rewind_point
         saved = {k: s for k, s in self._schedulers().items() if k in base["states"]}
         for key, scheduler in saved.items():
-            sources = zip(self._order(scheduler), base["orders"][key], strict=False)
+            sources = zip(
+                self._group_order(scheduler), base["orders"][key], strict=False
+            )
             own = scheduler.state_dict()
             state = base["states"][key]
             scheduler.load_state_dict(scheduler_state.merge(own, state, dict(sources)))
@@ -255,7 +271,9 @@ class Schedule:
         return {
             "steps": self.steps,
             "states": scheduler_state.copy(states),
-            "orders": {key: self._order(each) for key, each in schedulers.items()},
+            "orders": {
+                key: self._group_order(each) for key, each in schedulers.items()
+            },
             "settings": self._settings() if schedulers else [],
         }
 
@@ -283,7 +301,8 @@ class Schedule:
         """Searches for a new scheduler if no known one has changed the rate."""
         if self._rate_after_step in (None, self._rate()):
             return
-        if self._step_counts().items() <= self._counts_after_step.items():
+        are_counts_same = self._step_counts().items() <= self._counts_after_step.items()
+        if are_counts_same:
             self._unexplained_changes += 1
             if self._unexplained_changes in _SEARCH_AT and self._discover():
                 self._unexplained_changes = 0
@@ -301,20 +320,20 @@ class Schedule:
             self._found[keys[-1]] = scheduler
         return keys
 
-    def _names(self, scheduler: Any) -> list[list[str]]:
+    def _parameter_names(self, scheduler: Any) -> list[list[str]]:
         optimizer = getattr(scheduler, "optimizer", self._inner)
         return self._model.names_in(optimizer.param_groups)
 
-    def _order(self, scheduler: Any) -> list[int]:
+    def _group_order(self, scheduler: Any) -> list[int]:
         """Returns the indices of the scheduler's groups, in the common order."""
         optimizer = getattr(scheduler, "optimizer", self._inner)
         if len(optimizer.param_groups) == 1:
             return [0]
-        return self._model.group_order(self._names(scheduler))
+        return self._model.group_order(self._parameter_names(scheduler))
 
     def _new_key(self, scheduler: Any) -> str:
         """Returns a name for the scheduler that is the same on every member."""
-        names = [name for group in self._names(scheduler) for name in group]
+        names = [name for group in self._parameter_names(scheduler) for name in group]
         first = min(self._model.trained_among(names), default="nothing")
         key = f"{type(scheduler).__name__} of {first}"
         while key in self._schedulers():
