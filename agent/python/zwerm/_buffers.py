@@ -157,15 +157,15 @@ class AveragingBuffers(UserTensors):
         self._check_tensors()
         self._copy(zip(self._values(), self._means, strict=True))
 
+    def _has_room_for(self, arena: Arena) -> bool:
+        """Returns whether the arena is one of the member's, or can be added to them."""
+        return arena in self.arenas or len(self.arenas) < _MAX_ARENAS
+
     def _place_tensor(self, tensor: TensorInfo) -> Message:
         """Finds or allocates a tensor's shared memory, and describes its place."""
         address = tensor.address()
         found = locate(address, tensor.size) if address else None
-        if (
-            address
-            and found
-            and (found[0] in self.arenas or len(self.arenas) < _MAX_ARENAS)
-        ):
+        if address and found and self._has_room_for(found[0]):
             arena, offset = found
             if arena not in self.arenas:
                 self.arenas.append(arena)

@@ -2,6 +2,10 @@
 
 Start at ``StepControl.result``. If the agent restarts during the step,
 ``_survive_agent_loss`` decides whether the step can be started again.
+
+A step is *triggered* once anyone has allowed its exchange, and *loaded* once the
+original control has copied the tensors in. A member is *behind* if the others may hold
+a mean that it lacks.
 """
 
 import asyncio
@@ -29,6 +33,9 @@ from zwerm.errors import (
     StepFailed,
     Timeout,
 )
+
+_SAME_TIME_SECONDS = 0.25
+"""A scheduled time within this of the known one differs only by the reply's delay."""
 
 
 class Stage(str, Enum):
@@ -163,10 +170,12 @@ class StepControl:
     def scheduled_time(self) -> float | None:
         """When the member expects to be ready. It may be set until the exchange."""
         left = self._fresh_status()["scheduled_in"]
-        known = self._scheduled_time
-        # An operator or another process may have moved it.
-        if left and (known is None or abs(time.time() + left - known) > 0.25):
-            self._scheduled_time = time.time() + left
+        if left:
+            # An operator or another process may have moved it.
+            reported = time.time() + left
+            known = self._scheduled_time
+            if known is None or abs(reported - known) > _SAME_TIME_SECONDS:
+                self._scheduled_time = reported
         return self._scheduled_time
 
     @scheduled_time.setter
@@ -199,8 +208,8 @@ class StepControl:
             return bool(self._status["outcome"]["kind"] == "cancelled")
         with self._fail_if_unanswered():
             request = {"type": "cancel", "step": self.id}
-            if (member := self._owner()) and self._is_orphan(member):
-                if member.buffers.status_record().mean_is_complete:
+            if (member := self._owner()) and self._has_agent_exited(member):
+                if _others_may_have_committed(member):
                     member.behind = True
                     raise AgentGone(f"step {self.id} ended with its agent")
                 self._end_cancelled()
@@ -240,10 +249,10 @@ class StepControl:
 
         If another process has triggered the step, this first reads the tensors.
         """
-        owner = self._owner() is not None
-        if owner and self._status["triggered"] and not self._status["loaded"]:
+        is_owner = self._owner() is not None
+        if is_owner and self._status["triggered"] and not self._status["loaded"]:
             self.allow_allreduce()
-        return None if self._has_ended() else {"owner": owner}
+        return None if self._has_ended() else {"owner": is_owner}
 
     def _survive_agent_loss(self, step: str, error: Error) -> None:
         """Handles a failed request: restarts the step on a new agent, or raises.
@@ -254,16 +263,18 @@ class StepControl:
         until = self._spec.restart_deadline()
         with self._lock:
             if self.id != step:
+                # Another thread has restarted the step, which gave it a new id.
                 return
-            if member is None or not (
-                isinstance(error, AgentGone) or self._is_orphan(member)
-            ):
+            if member is None:
+                raise error
+            is_lost = isinstance(error, AgentGone) or self._has_agent_exited(member)
+            if not is_lost:
                 raise error
             if self._has_ended():
                 return
             with self._fail_if_unanswered():
                 member.await_agent_exit(step, until)
-                if member.buffers.status_record().mean_is_complete:
+                if _others_may_have_committed(member):
                     member.behind = True
                     raise AgentGone(
                         f"the agent at {self._agent.path} ended just as a round did, "
@@ -277,10 +288,10 @@ class StepControl:
                     raise AgentGone(f"lost the agent at {self._agent.path}")
                 self._restart_step(member)
 
-    def _is_orphan(self, member: Member) -> bool:
+    def _has_agent_exited(self, member: Member) -> bool:
         """Returns whether the agent that ran this step has exited."""
-        lost = member.has_lost_agent() and not member.closed
-        return lost or not member.is_with_agent_of(self.id)
+        is_disconnected = member.has_lost_agent() and not member.closed
+        return is_disconnected or not member.is_with_agent_of(self.id)
 
     def _restart_step(self, member: Member) -> None:
         """Starts the step on the new agent, with its last weight and trigger."""
@@ -300,7 +311,8 @@ class StepControl:
             return
         status["began_allreduce"] |= before["began_allreduce"]
         self._status = status
-        if (before["triggered"] or status_record.triggered) and not before["loaded"]:
+        was_triggered = before["triggered"] or status_record.triggered
+        if was_triggered and not before["loaded"]:
             self._ask("trigger", loaded=False)
 
     @contextmanager
@@ -327,8 +339,9 @@ class StepControl:
 
     def _release_buffers(self, limit: float) -> None:
         """Raises unless this step has ended and the next one may use the buffers."""
-        if self._member and not self._has_ended() and self._is_orphan(self._member):
-            self._member.behind |= self._member.buffers.status_record().mean_is_complete
+        member = self._member
+        if member and not self._has_ended() and self._has_agent_exited(member):
+            member.behind |= _others_may_have_committed(member)
             self._fail_locally(AgentGone(f"step {self.id} ended with its agent"))
         if not self._has_ended():
             self._update_status(
@@ -420,6 +433,11 @@ class StepControl:
             if warning not in self._shown_warnings:
                 self._shown_warnings.add(warning)
                 warnings.warn(warning, RuntimeWarning, stacklevel=4)
+
+
+def _others_may_have_committed(member: Member) -> bool:
+    """Returns whether the member's lost agent had the whole mean when it exited."""
+    return member.buffers.status_record().mean_is_complete
 
 
 def _handed_over(

@@ -66,7 +66,8 @@ def _check_covers_model(optimizer: Any, model: Any) -> None:
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
     missing = [name for name, p in trained.items() if id(p) not in held]
     # Without PEFT, a script may mean to train only some of what needs gradients.
-    if missing and (hasattr(model, "peft_config") or len(missing) == len(trained)):
+    may_be_intended = not hasattr(model, "peft_config") and len(missing) < len(trained)
+    if missing and not may_be_intended:
         class_name = type(_unwrap_optimizer(optimizer)).__name__
         raise InvalidArgument(
             f"the optimizer lacks {missing[0]}, which would never be trained: it was "

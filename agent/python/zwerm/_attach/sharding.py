@@ -111,7 +111,8 @@ class _Shard:
                     skipped += sum(map(self._units.samples, group))
                 else:
                     yield number + groups, group
-            if not groups or (skip and not skipped):
+            would_skip_forever = skip and not skipped
+            if not groups or would_skip_forever:
                 return
             self._groups_in_pass = groups
             number += 1

@@ -38,12 +38,15 @@ class ModelBuffers(ABC):
                 "persistent buffer"
             )
         self.shapes = {name: slot.get().shape for name, slot in self._slots.items()}
-        self._exchanged = [
+        small_or_changing = [
             name
             for name, shape in self.shapes.items()
-            if (shape.numel() <= _MAX_SMALL_ELEMENTS or name in changing)
-            and shape.numel()
-            and self._can_exchange(self._slots[name].get())
+            if shape.numel() <= _MAX_SMALL_ELEMENTS or name in changing
+        ]
+        self._exchanged = [
+            name
+            for name in small_or_changing
+            if self.shapes[name].numel() and self._can_exchange(self._slots[name].get())
         ]
         self.staging: list[Tensor] = []
 

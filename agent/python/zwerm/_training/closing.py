@@ -78,7 +78,8 @@ class Closing:
         """Decides from the member's work and the run's status what comes next."""
         has_work = bool(leader.timer.samples)
         session = leader.session
-        if not has_work and not (self._loop.has_stepped and session.lineage.round):
+        has_trained_in_run = self._loop.has_stepped and session.lineage.round
+        if not has_work and not has_trained_in_run:
             return _Next.LEAVE
         if self._is_blocked():
             if has_work:
@@ -96,7 +97,8 @@ class Closing:
         # Only a group in which nobody had work proves that the other members have
         # finished. Without one, they may just be unreachable.
         has_met = self._has_followed and session.was_empty and not run_status.working
-        if (has_met or run_status.has_ended) and run_status.is_current:
+        have_all_finished = has_met or run_status.has_ended
+        if have_all_finished and run_status.is_current:
             return _Next.END
         self._has_followed = True
         session.was_empty = False
@@ -111,8 +113,10 @@ class Closing:
         is_late = step["wait"]["seconds"] > _STRANDED_SECONDS
         if is_late and step["wait"]["kind"] == "quorum" and not self._waits:
             raise Timeout(f"it was waiting for {step['wait']['text']}")
-        is_over = run_status.has_ended or (run_status.working and not self._waits)
-        return self._is_blocked() or (self._has_followed and bool(is_over))
+        leaves_others_working = bool(run_status.working) and not self._waits
+        is_over = run_status.has_ended or leaves_others_working
+        is_done_following = self._has_followed and is_over
+        return self._is_blocked() or is_done_following
 
     def _await_final_checkpoint(self) -> None:
         """Returns when the final checkpoint has all its copies.

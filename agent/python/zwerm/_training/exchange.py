@@ -128,14 +128,7 @@ class Exchange:
         step = session.wait(_POLL_SECONDS)
         if not (outcome := step["outcome"]):
             self.run_status = run_status = session.run_status()
-            # Three waits may last long: for a quorum, until a partition heals; for a
-            # joiner, which has its own time limit; and by a closing member, for as long
-            # as the others train.
-            self._is_wait_expected = bool(
-                step["wait"]["kind"] == "quorum"
-                or run_status.joiners
-                or (self._stop and step["waiting_for"])
-            )
+            self._is_wait_expected = self._may_wait_long(step, run_status)
             self._warn_if_stranded(step)
             if self._stop and self._stop(step, run_status) and session.cancel():
                 session.abandon()
@@ -159,6 +152,16 @@ class Exchange:
             return None
         return max(0.0, self._began + self._timeout - time.monotonic())
 
+    def _may_wait_long(self, step: Message, run_status: RunStatus) -> bool:
+        """Returns whether the step is in one of the waits that may rightly be long."""
+        # This lasts until a partition heals.
+        awaits_quorum = step["wait"]["kind"] == "quorum"
+        # A joiner has its own time limit.
+        awaits_joiner = bool(run_status.joiners)
+        # A closing member waits for as long as the others train.
+        awaits_end = bool(self._stop and step["waiting_for"])
+        return awaits_quorum or awaits_joiner or awaits_end
+
     def _warn_if_stranded(self, step: Message) -> None:
         """Warns once about a wait that may never end."""
         wait = step["wait"]
@@ -175,12 +178,15 @@ class Exchange:
         session = self._session
         timeout = self._timeout
         overdue = -1.0 if timeout is None else time.monotonic() - self._began - timeout
-        if self._outage.error and (
-            overdue >= 0
-            or (timeout is None and self._outage.seconds() > NO_PROGRESS_SECONDS)
-        ):
-            self.give_up()
-            raise self._outage.error
+        if self._outage.error:
+            is_outage_too_long = (
+                self._outage.seconds() > NO_PROGRESS_SECONDS
+                if timeout is None
+                else overdue >= 0
+            )
+            if is_outage_too_long:
+                self.give_up()
+                raise self._outage.error
         if overdue < 0:
             return
         wait = (session.step or {}).get("wait") or {"text": "a group"}

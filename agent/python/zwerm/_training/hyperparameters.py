@@ -11,12 +11,15 @@ def read(group: dict[str, Any]) -> dict[str, Any]:
     def is_number(value: Any) -> bool:
         return isinstance(value, (int, float)) and not isinstance(value, bool)
 
+    def is_numeric(key: str, value: Any) -> bool:
+        is_tuple_of_numbers = isinstance(value, tuple) and all(map(is_number, value))
+        is_tensor_rate = key == "lr" and isinstance(value, Tensor)
+        return is_number(value) or is_tuple_of_numbers or is_tensor_rate
+
     return {
         key: float(value) if isinstance(value, Tensor) else value
         for key, value in group.items()
-        if is_number(value)
-        or (isinstance(value, tuple) and all(map(is_number, value)))
-        or (key == "lr" and isinstance(value, Tensor))
+        if is_numeric(key, value)
     }
 
 

@@ -124,9 +124,9 @@ class TrainingSession:
         A weight that an operator has set is kept, unless ``weight`` is 0.
         """
         step = self.ask_step("status")
-        if step["weight"] != weight and (
-            step["weight"] == self._expected_weight or not weight
-        ):
+        is_set_by_operator = step["weight"] != self._expected_weight
+        keeps_weight = is_set_by_operator and weight != 0
+        if step["weight"] != weight and not keeps_weight:
             try:
                 self.ask_step("change", change={"weight": weight})
             except AgentUnavailable:

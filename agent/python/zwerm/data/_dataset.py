@@ -2,6 +2,12 @@
 
 Start at ``Dataset.__iter__``. A *worker* here is a process of a ``DataLoader``, and a
 *position* is how far the reading has come.
+
+An iteration runs in one of three places:
+
+- The main process, which tracks the records that have been consumed.
+- A worker of ``zwerm.data.DataLoader``, which does the same for its batches.
+- A worker of torch's own ``DataLoader``, which can only count the records it reads.
 """
 
 import os
@@ -114,8 +120,12 @@ class Dataset(_Base[Any]):
         worker = _workers.current()
         # A worker's number, the number of workers, and the records that it had read.
         saved_by = states[0].get("worker")
-        if saved_by and (len(states) > 1 or tuple(saved_by[:2]) != worker):
-            raise InvalidArgument("a worker's state can be loaded only in that worker")
+        if saved_by:
+            is_own_state = len(states) == 1 and tuple(saved_by[:2]) == worker
+            if not is_own_state:
+                raise InvalidArgument(
+                    "a worker's state can be loaded only in that worker"
+                )
         if worker and states[0]["version"] != _state.VERSION:
             raise InvalidArgument("load a state of version 1 in the main process")
         self._seed = loaded.seed
@@ -130,21 +140,17 @@ class Dataset(_Base[Any]):
         worker_place = _workers.current()
         if self.repeat and not any(entry.nlines for entry in files.unmasked):
             raise BadDataset(f"{files.folder} has no records to repeat")
-        if worker_place and self._batch_size is None:
+        skip = 0
+        if worker_place is None:
+            worker = Worker()
+            report = self._begin_tracking()
+        elif self._batch_size is not None:
+            # A worker of `zwerm.data.DataLoader`.
+            worker = Worker(*worker_place, self._batch_size or 1)
+            report = self._begin_tracking()
+        else:
             worker = Worker(*worker_place)
             skip, report = self._begin_in_torch_worker(worker)
-        else:
-            worker = (
-                Worker(*worker_place, self._batch_size or 1)
-                if worker_place
-                else Worker()
-            )
-            skip = 0
-            record = self._begin_iteration().record
-
-            def report(part: Part, end: int, /) -> None:
-                _consumption.commit((record, (files, part, end)))
-
         state = self._progress.start
         decode = serializer if callable(serializer) else _serializers.NAMED[serializer]
         reader = Reader(files, state.seed, decode, report)
@@ -195,7 +201,9 @@ class Dataset(_Base[Any]):
             self._progress = Progress(self._progress.state(), self._files)
             for number in range(torch_workers):
                 self._progress.skip(Worker(number, torch_workers), shared.read[number])
-        continues = self.repeat or (self._resumes and not torch_workers)
+        # If torch's workers have run since a state was loaded, they have used it up.
+        has_unused_state = self._resumes and not torch_workers
+        continues = self.repeat or has_unused_state
         state = self._progress.state() if continues else self._epoch_start()
         self._progress = Progress(state, self._files)
         self._resumes = False
@@ -205,6 +213,16 @@ class Dataset(_Base[Any]):
         elif is_main:
             self._shared.forget_workers()
         return self._progress
+
+    def _begin_tracking(self) -> Callable[[Part, int], None]:
+        """Starts an iteration, and returns a function to call for each record read."""
+        files = self._files
+        record = self._begin_iteration().record
+
+        def report(part: Part, end: int, /) -> None:
+            _consumption.commit((record, (files, part, end)))
+
+        return report
 
     def _begin_in_torch_worker(
         self, worker: Worker
