@@ -42,6 +42,37 @@ pub struct Sender {
     failure: Mutex<Option<Failure>>,
 }
 
+impl Sender {
+    /// Returns only if reading the source fails.
+    async fn source_failure(&self) -> Failure {
+        loop {
+            clock::sleep(POLL_INTERVAL).await;
+            if let Some(failure) = self.failure.lock().take() {
+                return failure;
+            }
+        }
+    }
+
+    /// Adds what was sent to the report of what this node has received.
+    fn add_to_report(&self, mut report: Report) -> Report {
+        let whole = self.shares.whole;
+        let sent = format!(
+            "sent {} to {}",
+            count(whole.records as usize, "record"),
+            list(&self.to)
+        );
+        let has_received_nothing = report.text.is_empty();
+        if has_received_nothing {
+            report.text = sent;
+            report.records = whole.records;
+            report.bytes = whole.bytes;
+        } else {
+            report.text = format!("{sent}; {}", report.text);
+        }
+        report
+    }
+}
+
 fn broken(error: impl std::fmt::Display) -> Failure {
     FailureKind::Unreachable.because(format!("the channel broke: {error}"))
 }
@@ -54,57 +85,54 @@ impl JobService {
         job: Scatter,
         cancel: &CancellationToken,
     ) -> Result<Report, JobFailure> {
-        let this_node = &self.cluster.node.name;
         let began = clock::now();
-        let receiving = async {
-            match job.to.iter().any(|(node, _)| node == this_node) {
-                true => (self
-                    .run_queued(id, cancel, |control| self.receive(id, &job, control))
-                    .await)
-                    .map(Some),
-                false => Ok(None),
-            }
-        };
-        let mut report = if job.from == *this_node {
-            let sender = self.start_sender(id, &job, cancel).await?;
-            let both =
-                async { futures::join!(receiving, self.await_receivers(id, &sender, cancel)) };
-            let source_failed = async {
-                loop {
-                    clock::sleep(POLL_INTERVAL).await;
-                    if let Some(failure) = sender.failure.lock().take() {
-                        return failure;
-                    }
-                }
-            };
-            let ended = tokio::select! {
-                (received, sent) = both => received.and_then(|report| sent.map(|()| report)),
-                failure = source_failed => Err(JobFailure::here(failure)),
-            };
-            self.senders.lock().remove(id);
-            sender.control.cancel();
-            sender.bridges.lock().clear();
-            let mut report = ended?.unwrap_or_default();
-            let whole = sender.shares.whole;
-            let sent = format!(
-                "sent {} to {}",
-                count(whole.records as usize, "record"),
-                list(&sender.to)
-            );
-            if report.text.is_empty() {
-                // This node has received no share itself.
-                report.text = sent;
-                report.records = whole.records;
-                report.bytes = whole.bytes;
-            } else {
-                report.text = format!("{sent}; {}", report.text);
-            }
-            report
+        let mut report = if job.from == self.cluster.node.name {
+            self.send_and_receive(id, &job, cancel).await?
         } else {
-            receiving.await?.unwrap_or_default()
+            let received = self.receive_if_named(id, &job, cancel).await?;
+            received.unwrap_or_default()
         };
         report.seconds = clock::now() - began;
         Ok(report)
+    }
+
+    /// Sends all shares, and meanwhile receives this node's own, if it has one.
+    async fn send_and_receive(
+        &self,
+        id: &JobId,
+        job: &Scatter,
+        cancel: &CancellationToken,
+    ) -> Result<Report, JobFailure> {
+        let sender = self.start_sender(id, job, cancel).await?;
+        let both = async {
+            futures::join!(
+                self.receive_if_named(id, job, cancel),
+                self.await_receivers(id, &sender, cancel)
+            )
+        };
+        let ended = tokio::select! {
+            (received, sent) = both => received.and_then(|report| sent.map(|()| report)),
+            failure = sender.source_failure() => Err(JobFailure::here(failure)),
+        };
+        self.senders.lock().remove(id);
+        sender.control.cancel();
+        sender.bridges.lock().clear();
+        Ok(sender.add_to_report(ended?.unwrap_or_default()))
+    }
+
+    /// Receives this node's share. `None` if the job gives it none.
+    async fn receive_if_named(
+        &self,
+        id: &JobId,
+        job: &Scatter,
+        cancel: &CancellationToken,
+    ) -> Result<Option<Report>, JobFailure> {
+        let this_node = &self.cluster.node.name;
+        if !job.to.iter().any(|(node, _)| node == this_node) {
+            return Ok(None);
+        }
+        let receiving = self.run_queued(id, cancel, |control| self.receive(id, job, control));
+        receiving.await.map(Some)
     }
 
     /// Divides the source into shares, and lets receivers connect.

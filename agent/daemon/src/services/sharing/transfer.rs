@@ -73,17 +73,26 @@ impl SharingService {
         let runtime = self.runtime(source.as_ref().is_none_or(|s| s.buffers.is_small()));
         let service = self.clone();
         runtime.spawn(async move {
-            // A receiver that has stalled must not keep the slot from its next use.
-            let released = async {
-                loop {
-                    clock::sleep(CHECK_INTERVAL).await; if service.source(&request).is_none() { break; } }
+            let sending = service.send_tensors(&request, source, &mut channel.lane);
+            let is_served = tokio::select! {
+                sent = sending => sent.is_ok(),
+                // A receiver that has stalled must not keep the slot from its next use.
+                () = service.offer_withdrawn(&request) => false,
             };
-            let served = tokio::select! {
-                served = service.send_tensors(&request, source, &mut channel.lane) => served.is_ok(),
-                () = released => false,
-            };
-            if served { channel.release(); }
+            if is_served {
+                channel.release();
+            }
         });
+    }
+
+    /// Returns once the tensors that the request asks for are no longer offered.
+    async fn offer_withdrawn(&self, request: &Request) {
+        loop {
+            clock::sleep(CHECK_INTERVAL).await;
+            if self.source(request).is_none() {
+                return;
+            }
+        }
     }
 
     /// Writes a byte that says whether the tensors are there, then their chunks, and then a byte
@@ -233,7 +242,8 @@ impl Receiver {
         if mixer.sum_bytes() != self.buffers.mixer.sum_bytes() {
             return Err(PullError::Refused);
         }
-        let [mut sending, mut adding] = [(); 2].map(|()| Scratch::default());
+        let mut sending = Scratch::default();
+        let mut adding = Scratch::default();
         for index in 0..self.buffers.mixer.chunks.len().min(mixer.chunks.len()) {
             let slot = source.buffers.slots[source.slot].read().await;
             let frame = mixer.encode(

@@ -103,14 +103,9 @@ fn read_snapshot(path: &Path) -> Result<Snapshot<Store>> {
 /// The files of inputs in order, each with the number of its first input.
 fn input_files(folder: &Path) -> io::Result<Vec<(u64, PathBuf)>> {
     let numbered = |path: PathBuf| {
-        Some((
-            path.file_name()?
-                .to_str()?
-                .strip_prefix(INPUTS)?
-                .parse()
-                .ok()?,
-            path,
-        ))
+        let name = path.file_name()?.to_str()?;
+        let first = name.strip_prefix(INPUTS)?.parse().ok()?;
+        Some((first, path))
     };
     let paths = fs::read_dir(folder)?
         .map(|entry| Ok(entry?.path()))
@@ -243,31 +238,39 @@ impl Journal {
         let mut torn = Vec::new();
         let mut unneeded = Vec::new();
         for (first, path) in files {
+            let is_in_snapshot = first < snapshot_inputs;
             // A power cut may leave a later file without the end of the one before.
-            let follows = first == self.inputs && torn.is_empty();
-            if first >= snapshot_inputs {
-                let mut file = open_private(&path)?;
-                let place = path.display();
-                let mut valid_bytes = 0;
-                if follows {
-                    valid_bytes = self
-                        .replay(&file, store)
-                        .with_context(|| place.to_string())?;
-                    self.length = valid_bytes;
-                    self.file = Arc::new(file.try_clone()?);
-                }
-                file.seek(SeekFrom::Start(valid_bytes))?;
-                file.read_to_end(&mut torn)?;
-                ensure!(
-                    !follows || records::is_cut_short(&torn),
-                    "{place} is damaged at byte {valid_bytes}"
-                );
-            }
-            if !follows {
+            let is_after_gap = first != self.inputs || !torn.is_empty();
+            if is_in_snapshot {
                 unneeded.push(path);
+            } else if is_after_gap {
+                open_private(&path)?.read_to_end(&mut torn)?;
+                unneeded.push(path);
+            } else {
+                torn = self.replay_and_continue(&path, store)?;
             }
         }
         Ok(Leftovers { torn, unneeded })
+    }
+
+    /// Replays one file, and makes it the one that inputs are appended to. Returns the bytes after
+    /// its last whole input, and fails if a crash cannot explain them.
+    fn replay_and_continue(&mut self, path: &Path, store: &mut Store) -> Result<Vec<u8>> {
+        let mut file = open_private(path)?;
+        let place = path.display();
+        let valid_bytes = self
+            .replay(&file, store)
+            .with_context(|| place.to_string())?;
+        self.length = valid_bytes;
+        self.file = Arc::new(file.try_clone()?);
+        let mut torn = Vec::new();
+        file.seek(SeekFrom::Start(valid_bytes))?;
+        file.read_to_end(&mut torn)?;
+        ensure!(
+            records::is_cut_short(&torn),
+            "{place} is damaged at byte {valid_bytes}"
+        );
+        Ok(torn)
     }
 
     /// Applies the file's records to the store. Returns the length of the complete records.

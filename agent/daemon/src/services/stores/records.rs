@@ -52,5 +52,7 @@ pub fn is_cut_short(rest: &[u8]) -> bool {
     let is_whole = |at: usize| {
         fits(at).is_some_and(|body| rest[at + 8..at + HEADER] == xxh3_64(body).to_le_bytes())
     };
-    rest.iter().all(|&byte| byte == 0) || (fits(0).is_none() && !(1..rest.len()).any(is_whole))
+    let is_zeros = rest.iter().all(|&byte| byte == 0);
+    let is_start_of_last_record = || fits(0).is_none() && !(1..rest.len()).any(is_whole);
+    is_zeros || is_start_of_last_record()
 }

@@ -89,45 +89,10 @@ struct Loader {
 }
 
 impl Loader {
-    /// Tries donors and checkpoints in turn until one gives the whole state.
+    /// Loads the whole state, and logs where it came from.
     async fn run(mut self) -> Result<Arc<Snapshot>, Failure> {
         let began = clock::now();
-        let cluster = self.service.cluster.clone();
-        let mut state = Snapshot::empty().map_err(|error| self.fatal(error))?;
-        let mut asked = JoinSet::new();
-        cluster.announcements.push_topic(topic::MEMBERS).await;
-        let mut tries = 0;
-        let (donor, state) = loop {
-            let Some(Ok((donor, source))) = asked.join_next().await else {
-                let pause = if tries == 0 {
-                    Duration::ZERO
-                } else {
-                    RETRY_INTERVAL
-                };
-                clock::sleep(pause).await;
-                cluster.heartbeats.poll_peers().await;
-                if let Some(loaded) = self.load_checkpoint(tries).await? {
-                    break loaded;
-                }
-                self.ask_donors(&mut asked, tries);
-                tries += 1;
-                continue;
-            };
-            let loaded = match source {
-                Ok(Source::Local(state)) => break (donor.to_string(), state),
-                Ok(Source::Remote { mut channel, bytes }) => {
-                    let unfilled = check_room(bytes.saturating_sub(state.bytes()));
-                    unfilled.map_err(|error| self.fatal(error))?;
-                    self.progress.lock().from = vec![donor.clone()];
-                    self.load(&mut channel.lane, &mut state, bytes).await
-                }
-                Err(error) => Err(error),
-            };
-            match loaded {
-                Ok(()) => break (donor.to_string(), Arc::new(state)),
-                Err(error) => self.note_failure(&donor, &error),
-            }
-        };
+        let (donor, state) = self.load_from_any_source().await?;
         let Loading { run, member, .. } = self.progress.lock().clone();
         let size = show_size(state.bytes());
         let received = show_size(self.received);
@@ -135,8 +100,47 @@ impl Loader {
             "run {run}: {member} loaded {size} from {donor} in {}, receiving {received}",
             clock::now() - began
         );
-        cluster.events.log(Level::Info, "state_loaded", text);
+        let events = &self.service.cluster.events;
+        events.log(Level::Info, "state_loaded", text);
         Ok(state)
+    }
+
+    /// Tries checkpoints and donors in turn until one gives the whole state. Returns it with a
+    /// description of its source.
+    async fn load_from_any_source(&mut self) -> Result<(String, Arc<Snapshot>), Failure> {
+        let cluster = self.service.cluster.clone();
+        // What one donor has sent is kept for the next.
+        let mut state = Snapshot::empty().map_err(|error| self.fatal(error))?;
+        let mut asked = JoinSet::new();
+        cluster.announcements.push_topic(topic::MEMBERS).await;
+        let mut tries = 0;
+        let mut pause = Duration::ZERO;
+        loop {
+            clock::sleep(pause).await;
+            cluster.heartbeats.poll_peers().await;
+            if let Some(loaded) = self.load_checkpoint(tries).await? {
+                return Ok(loaded);
+            }
+            self.ask_donors(&mut asked, tries);
+            while let Some(Ok((donor, source))) = asked.join_next().await {
+                let loaded = match source {
+                    Ok(Source::Local(state)) => return Ok((donor.to_string(), state)),
+                    Ok(Source::Remote { mut channel, bytes }) => {
+                        let missing_bytes = bytes.saturating_sub(state.bytes());
+                        check_room(missing_bytes).map_err(|error| self.fatal(error))?;
+                        self.progress.lock().from = vec![donor.clone()];
+                        self.load(&mut channel.lane, &mut state, bytes).await
+                    }
+                    Err(error) => Err(error),
+                };
+                match loaded {
+                    Ok(()) => return Ok((donor.to_string(), Arc::new(state))),
+                    Err(error) => self.note_failure(&donor, &error),
+                }
+            }
+            tries += 1;
+            pause = RETRY_INTERVAL;
+        }
     }
 
     /// Loads the leading state from a checkpoint, and returns it with a description of its source.
@@ -162,6 +166,7 @@ impl Loader {
         };
         check_room(bytes).map_err(|error| self.fatal(error))?;
         let name = MemberName::nth(&node, 1);
+        // A thread cannot be aborted, so the read stops when it finds the progress dropped.
         let progress = Arc::downgrade(&self.progress);
         self.progress.lock().from = vec![name.clone()];
         let read = move || -> std::io::Result<Snapshot> {

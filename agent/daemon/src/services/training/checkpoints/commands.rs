@@ -6,11 +6,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use tokio::sync::mpsc;
-use zwerm_core::cluster::{Duration, RunName, count};
+use zwerm_core::cluster::{Duration, Position, RunName, count};
 use zwerm_core::training::{Checkpoint, newest};
 use zwerm_local::ModelFolder;
 use zwerm_proto::command::CommandResult;
 use zwerm_proto::console::ReplyPart;
+use zwerm_proto::peer::topic;
 use zwerm_proto::training::SaveModel;
 use zwerm_proto::{Failure, FailureKind};
 
@@ -22,6 +23,10 @@ use crate::services::framework::Stream;
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// The bytes of a file in one part of an answer.
 const PART_BYTES: usize = 256 << 10;
+/// How many parts may wait for the console. A checkpoint's description is a single part.
+const QUEUED_DESCRIPTIONS: usize = 1;
+/// How many parts of files may wait for the console, which bounds the memory of an export.
+const QUEUED_FILE_PARTS: usize = 4;
 
 impl Checkpoints {
     /// Asks a member on this agent for a checkpoint, and streams its description once it is on
@@ -30,46 +35,50 @@ impl Checkpoints {
         let checkpoints = self.clone();
         let node = self.cluster.node.name.clone();
         let wait = format!("the trainer on {node} to step, and for its checkpoint to be written");
-        Stream::spawn(
-            &self.bulk_runtime,
-            1,
-            move || wait.clone(),
-            |parts| async move {
-                let gone =
-                    || FailureKind::Failed.because(format!("run {run} has no member on {node}"));
-                let wanted = checkpoints.position_here(&run).ok_or_else(gone)?;
-                let request = Arc::new(run.clone());
-                checkpoints.requests.lock().push(Arc::downgrade(&request));
-                loop {
-                    let is_awaited = checkpoints.is_requested(&run) || checkpoints.is_writing(&run);
-                    let held = checkpoints.store.held();
-                    if let Some(latest) =
-                        newest(held.iter().filter(|checkpoint| checkpoint.run == run))
-                        && latest.position.includes(&wanted)
-                    {
-                        checkpoints.announce();
-                        checkpoints
-                            .cluster
-                            .announcements
-                            .push_topic(zwerm_proto::peer::topic::CHECKPOINTS)
-                            .await;
-                        let checkpoint = Box::new(latest.clone());
-                        parts.send(ReplyPart::Checkpoint { checkpoint }).await.ok();
-                        return Ok(());
-                    }
-                    if !is_awaited && let Some(trouble) = checkpoints.store.troubles().get(&run) {
-                        return Err(FailureKind::Failed.because(format!("{node}: {trouble}")));
-                    }
-                    let has_left = || {
-                        checkpoints.position_here(&run).is_none() && !checkpoints.is_writing(&run)
-                    };
-                    if !is_awaited || has_left() {
-                        return Err(gone());
-                    }
-                    clock::sleep(POLL_INTERVAL).await;
-                }
-            },
-        )
+        let waiting_for = move || wait.clone();
+        let work = |parts: mpsc::Sender<ReplyPart>| async move {
+            let wanted = checkpoints.position_here(&run);
+            let wanted = wanted.ok_or_else(|| checkpoints.no_member(&run))?;
+            // The list holds a weak reference, so the request is withdrawn when this task ends or
+            // is aborted, as when the console leaves.
+            let request = Arc::new(run.clone());
+            checkpoints.requests.lock().push(Arc::downgrade(&request));
+            let checkpoint = Box::new(checkpoints.await_written(&run, &wanted).await?);
+            checkpoints.announce();
+            let announcements = &checkpoints.cluster.announcements;
+            announcements.push_topic(topic::CHECKPOINTS).await;
+            parts.send(ReplyPart::Checkpoint { checkpoint }).await.ok();
+            Ok(())
+        };
+        Stream::spawn(&self.bulk_runtime, QUEUED_DESCRIPTIONS, waiting_for, work)
+    }
+
+    /// Waits until this node holds a checkpoint that includes `wanted`. Fails once none can come.
+    async fn await_written(&self, run: &RunName, wanted: &Position) -> Result<Checkpoint, Failure> {
+        let node = &self.cluster.node.name;
+        loop {
+            // Read this before the store, so that a write that ends in between is not missed.
+            let is_pending = self.is_requested(run) || self.is_writing(run);
+            let held = self.store.held();
+            if let Some(latest) = newest(held.iter().filter(|checkpoint| checkpoint.run == *run))
+                && latest.position.includes(wanted)
+            {
+                return Ok(latest.clone());
+            }
+            if !is_pending && let Some(trouble) = self.store.troubles().get(run) {
+                return Err(FailureKind::Failed.because(format!("{node}: {trouble}")));
+            }
+            let has_member_left = || self.position_here(run).is_none() && !self.is_writing(run);
+            if !is_pending || has_member_left() {
+                return Err(self.no_member(run));
+            }
+            clock::sleep(POLL_INTERVAL).await;
+        }
+    }
+
+    fn no_member(&self, run: &RunName) -> Failure {
+        let node = &self.cluster.node.name;
+        FailureKind::Failed.because(format!("run {run} has no member on {node}"))
     }
 
     /// Exports a checkpoint's model to the request's folder on this node. If the request has no
@@ -77,18 +86,20 @@ impl Checkpoints {
     pub fn save_model(self: &Arc<Self>, request: SaveModel) -> Stream {
         let checkpoints = self.clone();
         let wait = || "the checkpoint to be fetched and the model written".to_owned();
-        Stream::spawn(&self.bulk_runtime, 4, wait, |parts| async move {
+        let work = |parts| async move {
             THREADS
                 .run(move || checkpoints.save(&request, &parts))
                 .await
-        })
+        };
+        Stream::spawn(&self.bulk_runtime, QUEUED_FILE_PARTS, wait, work)
     }
 
     /// Deletes this node's checkpoints of a run, or only those that are set aside.
     pub fn delete_run(&self, run: &RunName, only_set_aside: bool) -> CommandResult {
         let node = &self.cluster.node.name;
         let is_chosen = |checkpoint: &Checkpoint| {
-            checkpoint.run == *run && (checkpoint.set_aside || !only_set_aside)
+            let is_spared = only_set_aside && !checkpoint.set_aside;
+            checkpoint.run == *run && !is_spared
         };
         // Other nodes delete theirs at the same time, and a copy may be on its way here.
         for (_, checkpoint) in self
