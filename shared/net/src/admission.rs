@@ -163,7 +163,8 @@ impl Admission {
         } = tls_info;
         let identity = self.credential.verify_chain(&hello.chain, &key)?;
         let acts_as_agent = agents_only || hello.agent.is_some() || direction == Direction::Dialled;
-        if acts_as_agent && (identity.role != Role::Node || hello.agent.is_none()) {
+        let is_agent = identity.role == Role::Node && hello.agent.is_some();
+        if acts_as_agent && !is_agent {
             let name = &identity.name;
             let role = identity.role;
             return Err(RefusalKind::Role.because(format!("{name} is a {role}, not an agent")));

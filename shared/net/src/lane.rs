@@ -60,12 +60,23 @@ pub fn split(lane: &mut Lane) -> (LaneReader<'_>, LaneWriter<'_>) {
     }
 }
 
+/// The metered socket or circuit beneath a lane's TLS and its read buffer.
+fn under_tls(stream: &Encrypted) -> &Metered<RawStream> {
+    let (buffered, _session) = stream.get_ref();
+    buffered.get_ref()
+}
+
+fn under_tls_mut(stream: &mut Encrypted) -> &mut Metered<RawStream> {
+    let (buffered, _session) = stream.get_mut();
+    buffered.get_mut()
+}
+
 pub fn is_plain(lane: &Lane) -> bool {
     matches!(lane, Either::Right(_))
 }
 
 pub(crate) fn is_relayed(lane: &Lane) -> bool {
-    matches!(lane, Either::Left(stream) if stream.get_ref().0.get_ref().socket.socket().is_none())
+    matches!(lane, Either::Left(stream) if under_tls(stream).socket.socket().is_none())
 }
 
 /// Writes some of `bytes`, which also lie in `file` at `offset`. A plain lane uses `sendfile`, so
@@ -167,21 +178,21 @@ impl LaneConnector {
             TlsStream::Client(lane) => lane.get_mut().1.set_buffer_limit(Some(WRITE_BUFFER)),
             TlsStream::Server(lane) => lane.get_mut().1.set_buffer_limit(Some(WRITE_BUFFER)),
         }
-        let (socket, connection) = lane.get_ref();
-        let ends = socket.get_ref().socket.ends()?;
+        let (_, connection) = lane.get_ref();
+        let ends = under_tls(&lane).socket.ends()?;
         let tls_info = TlsInfo {
             key: peer_key(connection)?,
             direction,
             ends,
         };
         let (peer, requested_class) = self.admission.run(&mut lane, tls_info, Some(class)).await?;
-        (self.kill_switches).add(&peer.identity, &lane.get_ref().0.get_ref().kill_switch);
+        (self.kill_switches).add(&peer.identity, &under_tls(&lane).kill_switch);
         // A circuit gets no meter, since its bytes are counted on the lane to its relay.
         if let Some(node) = peer
             .node()
             .filter(|_| self.admission.gate.is_some() && ends.is_some())
         {
-            lane.get_mut().0.get_mut().meter = self.meters.of(&node.name);
+            under_tls_mut(&mut lane).meter = self.meters.of(&node.name);
         }
         let class = if direction == Direction::Dialled {
             class
@@ -189,7 +200,7 @@ impl LaneConnector {
             requested_class
         };
         if class == LaneClass::Bulk
-            && let Some(socket) = lane.get_ref().0.get_ref().socket.socket()
+            && let Some(socket) = under_tls(&lane).socket.socket()
         {
             // Discard unsent data on close: it is of no use then, and would clog a slow link.
             sockopt::set_socket_linger(socket, Some(Duration::ZERO)).map_err(io::Error::from)?;
@@ -240,7 +251,7 @@ async fn drop_tls(mut lane: Encrypted, direction: Direction) -> io::Result<Socke
 /// Registers the lane's socket with another runtime. No-op for a circuit.
 pub fn move_to(lane: &mut Lane, runtime: &Handle) -> io::Result<()> {
     match lane {
-        Either::Left(stream) => match &mut stream.get_mut().0.get_mut().socket {
+        Either::Left(stream) => match &mut under_tls_mut(stream).socket {
             RawStream::Tcp(socket) => raw_stream::move_to(socket, runtime),
             RawStream::Circuit(_) => Ok(()),
         },
@@ -251,7 +262,7 @@ pub fn move_to(lane: &mut Lane, runtime: &Handle) -> io::Result<()> {
 /// Whether an idle lane is still open, and has received no unexpected bytes.
 pub(crate) fn is_open_and_silent(lane: &mut Lane) -> bool {
     match lane {
-        Either::Left(stream) => stream.get_mut().0.get_mut().socket.is_open_and_silent(),
+        Either::Left(stream) => under_tls_mut(stream).socket.is_open_and_silent(),
         Either::Right(plain) => raw_stream::is_open_and_silent(&plain.socket),
     }
 }

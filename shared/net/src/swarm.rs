@@ -326,7 +326,8 @@ impl Driver {
             // A connection to an earlier process of that agent may not have noticed its death.
             let is_stale = instance(earlier) != instance(&peer);
             let is_superseded_relay = earlier.ends.is_none() && peer.ends.is_some();
-            if earlier.identity.key == peer.identity.key && (is_stale || is_superseded_relay) {
+            let is_same_peer = earlier.identity.key == peer.identity.key;
+            if is_same_peer && (is_stale || is_superseded_relay) {
                 self.swarm.close_connection(old);
             }
         }

@@ -217,7 +217,9 @@ async fn sample_rate(
             samples.push((now, bytes));
             let (began, _) = samples[0];
             let elapsed = Duration::from(now - began);
-            if elapsed >= duration && (bytes >= MIN_BYTES || elapsed >= MAX_DURATION) {
+            let needs_more_bytes = bytes < MIN_BYTES && elapsed < MAX_DURATION;
+            if elapsed >= duration && !needs_more_bytes {
+                // Leave out the first third, in which TCP is still speeding up.
                 let (from, before) = samples[samples.len() / 3];
                 return ((bytes - before) as f64 / (now - from).as_secs_f64()) as u64;
             }

@@ -150,8 +150,8 @@ impl DialAttempts {
             attempts.is_some_and(|attempts| attempts.cause.is_some() && !attempts.was_refused)
         };
         let mut seeds = state.seeds.iter().cloned().map(Target::Seed);
-        (!with_seeds || seeds.all(is_unreachable))
-            && nodes.into_iter().map(Target::Node).all(is_unreachable)
+        let may_reach_seed = with_seeds && !seeds.all(is_unreachable);
+        !may_reach_seed && nodes.into_iter().map(Target::Node).all(is_unreachable)
     }
 
     /// Whether every address that this agent was given has refused it.

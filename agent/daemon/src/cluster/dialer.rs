@@ -198,7 +198,8 @@ impl Dialer {
             RefusalKind::OtherCluster => self.address_book.attempts.all_seeds_refused(),
             _ => true,
         };
-        if kind == RefusalKind::Revoked || (is_permanent && self.local.roster.is_newcomer()) {
+        let is_never_admitted = || is_permanent && self.local.roster.is_newcomer();
+        if kind == RefusalKind::Revoked || is_never_admitted() {
             self.local.expel(Refusal { kind, text });
         } else {
             let text = format!("{text} ({})", kind.hint());

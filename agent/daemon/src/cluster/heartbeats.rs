@@ -155,8 +155,11 @@ impl Heartbeats {
         let outdated = std::mem::take(&mut *self.outdated.lock());
         let uses_pulses = watched.len() > MAX_PEERS_WITHOUT_PULSES;
         for peer in watched {
+            if !self.local.roster.is_connected(&peer) {
+                continue;
+            }
             let is_full = !uses_pulses || outdated.contains(&peer);
-            if !self.local.roster.is_connected(&peer) || (!is_full && self.is_pulsed_by(&peer)) {
+            if !is_full && self.is_pulsed_by(&peer) {
                 continue;
             }
             let heartbeats = self.clone();

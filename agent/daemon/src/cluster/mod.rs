@@ -109,11 +109,15 @@ impl Cluster {
     ) -> Result<(Arc<Self>, Inbox)> {
         let listen = port.local_addr()?;
         let (local, inbox) = LocalNode::start(settings, &state_dir, port, bulk_runtime)?;
+
+        // What this node knows of its peers: where they are, whether they live, which to watch.
         let attempts = Arc::new(DialAttempts::new(&local.credential.identity().addresses));
         let addresses = Arc::new(AddressBook::load(&state_dir, &attempts)?);
         let summaries = Arc::new(Summaries::new(settings, listen));
         let health = Arc::new(HealthMonitor::new(&local, &attempts, settings.detector));
         let watchlist = Arc::new(Watchlist::new(&local, &health, &addresses));
+
+        // The facts that nodes share, and the means of exchanging them.
         let announcements = Arc::new(Announcements::new(&local, &health, &watchlist));
         let network = Arc::new(Network::new(&local, &health, &addresses, &summaries));
         let records = Arc::new(Records::new(&local, &health, &watchlist, &announcements));
@@ -136,18 +140,26 @@ impl Cluster {
             announcements: announcements.clone(),
             drains: drains.clone(),
         });
+
+        // The parts that no other part depends on.
+        let heartbeats = Arc::new(Heartbeats::new(&sync, &announcer, settings.detector));
+        let messages = Arc::new(Messenger::new(&local, &network));
+        let bandwidth = Arc::new(BandwidthMeter::new(&local.id.name, &network));
+        let dialer = Arc::new(Dialer::new(
+            &local, &health, &addresses, &watchlist, &network,
+        ));
+        let relays = Arc::new(Relays::new(&local, &network, &summaries, &announcements));
+
         let cluster = Self {
             node: local.id.clone(),
             credential: local.credential.clone(),
             events: local.events.clone(),
             roster: local.roster.clone(),
-            heartbeats: Arc::new(Heartbeats::new(&sync, &announcer, settings.detector)),
-            messages: Arc::new(Messenger::new(&local, &network)),
-            bandwidth: Arc::new(BandwidthMeter::new(&local.id.name, &network)),
-            dialer: Arc::new(Dialer::new(
-                &local, &health, &addresses, &watchlist, &network,
-            )),
-            relays: Arc::new(Relays::new(&local, &network, &summaries, &announcements)),
+            heartbeats,
+            messages,
+            bandwidth,
+            dialer,
+            relays,
             health,
             announcements,
             summaries,

@@ -88,9 +88,12 @@ impl Roster {
         admission
             .and_then(|signed| self.verify(signed))
             .is_some_and(|(record, signer)| {
-                decode_entry(&record).is_some_and(|entry| entry.key == peer.identity.key)
-                    && (signer.key == self.credential.identity().key
-                        || self.key(&signer.name) == Some(signer.key))
+                let admits_peer =
+                    decode_entry(&record).is_some_and(|entry| entry.key == peer.identity.key);
+                let is_signed_here = signer.key == self.credential.identity().key;
+                let is_signer_known =
+                    || is_signed_here || self.key(&signer.name) == Some(signer.key);
+                admits_peer && is_signer_known()
             })
     }
 

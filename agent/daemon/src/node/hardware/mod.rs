@@ -92,7 +92,8 @@ impl Hardware {
                 readings.disk_free = is_known.then_some(disk.free);
             }
             let is_new = readings.disks.iter().all(|other| other.mount != disk.mount);
-            if is_new && (is_known || hung_for.is_some()) {
+            let has_reading_or_hangs = is_known || hung_for.is_some();
+            if is_new && has_reading_or_hangs {
                 readings.disks.push(Disk { hung_for, ..disk });
             }
         }
