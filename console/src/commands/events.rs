@@ -65,9 +65,9 @@ impl Events {
     }
 
     fn selects(&self, event: &Event) -> bool {
-        (self.nodes.is_empty() || self.nodes.contains(&event.node))
-            && event.level.is_at_least(self.level)
-            && (event.by.is_some() || !self.commands)
+        let is_node_selected = self.nodes.is_empty() || self.nodes.contains(&event.node);
+        let is_kind_selected = !self.commands || event.by.is_some();
+        is_node_selected && event.level.is_at_least(self.level) && is_kind_selected
     }
 }
 

@@ -118,26 +118,9 @@ impl ConnectionTask {
                 Some(frame) = frames.next() => frame,
             };
             let update = frame.and_then(|frame| encoding.decode(&frame));
-            let incoming = match update.map_err(|error| lost(&error))? {
-                Update::ClusterState {
-                    cluster_state,
-                    mark,
-                } => {
-                    served_mark = Some(mark);
-                    self.remember_addresses(cluster_state.nodes.iter());
-                    Incoming::ClusterState(cluster_state)
-                }
-                Update::Patch { patch } => {
-                    self.remember_addresses(patch.nodes.iter().map(|changed| &changed.node));
-                    Incoming::Patch(patch)
-                }
-                Update::Events { events } if served_mark == Some(self.watch.mark) => {
-                    Incoming::Events(self.only_unseen(events))
-                }
-                Update::Result { id, result } if self.unanswered.remove(&id).is_some() => {
-                    Incoming::Result(id, result)
-                }
-                _ => continue,
+            let update = update.map_err(|error| lost(&error))?;
+            let Some(incoming) = self.accept(update, &mut served_mark) else {
+                continue;
             };
             let mark = match incoming {
                 Incoming::Result(..) => self.watch.mark,
@@ -145,6 +128,33 @@ impl ConnectionTask {
             };
             self.incoming.send((mark, incoming)).await.ok();
         }
+    }
+
+    /// Takes note of an update, and returns what to pass on. `None` if it is not awaited, as with
+    /// the events of an earlier subscription or a repeated result.
+    fn accept(&mut self, update: Update, served_mark: &mut Option<u64>) -> Option<Incoming> {
+        let incoming = match update {
+            Update::ClusterState {
+                cluster_state,
+                mark,
+            } => {
+                *served_mark = Some(mark);
+                self.remember_addresses(cluster_state.nodes.iter());
+                Incoming::ClusterState(cluster_state)
+            }
+            Update::Patch { patch } => {
+                self.remember_addresses(patch.nodes.iter().map(|changed| &changed.node));
+                Incoming::Patch(patch)
+            }
+            Update::Events { events } if *served_mark == Some(self.watch.mark) => {
+                Incoming::Events(self.only_unseen(events))
+            }
+            Update::Result { id, result } if self.unanswered.remove(&id).is_some() => {
+                Incoming::Result(id, result)
+            }
+            _ => return None,
+        };
+        Some(incoming)
     }
 
     /// Records what must be repeated after a reconnection, and returns the message to send now.

@@ -109,7 +109,8 @@ pub struct Scatter {
 impl Scatter {
     fn into_job(self) -> Result<Job, Failure> {
         let to_all = means_all(&self.to);
-        if !self.weights.is_empty() && (self.weights.len() != self.to.len() || to_all) {
+        let has_weight_for_each = !to_all && self.weights.len() == self.to.len();
+        if !self.weights.is_empty() && !has_weight_for_each {
             return Err(Failure::usage(
                 "--weights needs one weight for each node that --to names",
             ));

@@ -222,27 +222,30 @@ fn answer(question: Question) -> Result<Value, String> {
             let better_place = petals::should_move(blocks, &placed, index, quality);
             Ok(json!({ "should_move": better_place.is_some() }))
         }
-        (None, None, false) => {
-            let problem = Problem {
-                base: &capacities,
-                pieces: &unplaced,
-            };
-            let planned = problem.join();
-            let mut new_starts = planned.iter().copied();
-            let starts: Vec<_> = servers
-                .iter()
-                .filter_map(|server| server.start.or_else(|| new_starts.next()))
-                .collect();
-            Ok(json!({
-                "starts": starts,
-                "bottleneck": problem.bottleneck(&planned),
-                "bound": problem.bound(),
-            }))
-        }
+        (None, None, false) => Ok(place_all(servers, &capacities, &unplaced)),
         _ => {
             Err("give exactly one of: num_blocks, local, or servers that have no start".to_owned())
         }
     }
+}
+
+/// Answers where the servers without a start should go, given the others' `capacities`.
+fn place_all(servers: &[GivenServer], capacities: &[f64], unplaced: &[Piece]) -> Value {
+    let problem = Problem {
+        base: capacities,
+        pieces: unplaced,
+    };
+    let planned = problem.join();
+    let mut new_starts = planned.iter().copied();
+    let starts: Vec<_> = servers
+        .iter()
+        .filter_map(|server| server.start.or_else(|| new_starts.next()))
+        .collect();
+    json!({
+        "starts": starts,
+        "bottleneck": problem.bottleneck(&planned),
+        "bound": problem.bound(),
+    })
 }
 
 /// A server's blocks, checked. A server with no `start` is taken to start at block 0.

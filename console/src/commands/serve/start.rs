@@ -179,8 +179,9 @@ pub async fn send_and_await(
     await_servers(session, |cluster_state| {
         let has_hole = !cluster_state.model(model).is_complete();
         let is_loading = |state: ServerState| {
-            (state.serves_now_or_soon() && !state.serves())
-                || (has_hole && state == ServerState::Moving)
+            let is_starting = state.serves_now_or_soon() && !state.serves();
+            let may_fill_hole = has_hole && state == ServerState::Moving;
+            is_starting || may_fill_hole
         };
         let servers = servers_on(cluster_state, model, requests);
         let loading = servers.iter().filter(|server| is_loading(server.state));

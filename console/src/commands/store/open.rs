@@ -183,7 +183,9 @@ fn readiness(store: Option<StoreInfo>) -> Readiness {
         .clone()
         .filter(|endpoint| {
             endpoint.status.is_none_or(|status| {
-                status.apart_for.is_some() || (status.port.is_none() && status.fault.is_none())
+                let is_apart_from_home = status.apart_for.is_some();
+                let is_yet_to_listen = status.port.is_none() && status.fault.is_none();
+                is_apart_from_home || is_yet_to_listen
             })
         })
         .map(|endpoint| &endpoint.node.name)
