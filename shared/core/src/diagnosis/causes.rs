@@ -69,7 +69,8 @@ fn explains(cause: &Finding, effect: &Finding) -> bool {
         _ => None,
     };
     let is_starved = model.is_some() && cause.id.strip_prefix("blocks:") == model;
-    is_starved || (can_cause(cause.kind, effect.kind) && shares_run && has_its_nodes)
+    let is_symptom = can_cause(cause.kind, effect.kind) && shares_run && has_its_nodes;
+    is_starved || is_symptom
 }
 
 /// Moves each symptom into the `effects` of the finding that explains it, and returns the remaining

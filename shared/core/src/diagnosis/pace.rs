@@ -17,9 +17,10 @@ const LATE: Duration = Duration::from_millis(250);
 const STREAK: usize = 4;
 /// A link is slow if the median link is this many times as fast.
 const SLOW_LINK_FACTOR: u64 = 5;
-/// A run has stalled once it has had no round for both of these: this multiple of its longest
-/// recent round, and this time.
-const STALLED: (f64, Duration) = (10.0, Duration::from_secs(30));
+/// A run has stalled once it has had no round for this multiple of its longest recent round, and
+/// for at least [`SHORTEST_STALL`].
+const STALL_FACTOR: f64 = 10.0;
+const SHORTEST_STALL: Duration = Duration::from_secs(30);
 /// A stall this long is a warning. A shorter stall is a note.
 const LONG_STALL: Duration = Duration::from_secs(300);
 
@@ -27,6 +28,16 @@ fn median<T: Ord + Copy>(values: impl IntoIterator<Item = T>) -> Option<T> {
     let mut values: Vec<_> = values.into_iter().collect();
     let middle = values.len().checked_sub(1)? / 2;
     Some(*values.select_nth_unstable(middle).1)
+}
+
+/// Whether `time` is longer than `usual` both by [`STRAGGLER_FACTOR`] and by [`LATE`].
+fn is_much_longer(time: Duration, usual: Duration) -> bool {
+    time >= (usual * STRAGGLER_FACTOR).max(usual + LATE)
+}
+
+/// The median of some rates, or 0. Of two middle rates it takes the faster.
+fn usual_rate(rates: impl Iterator<Item = u64>) -> u64 {
+    median(rates.map(std::cmp::Reverse)).map_or(0, |rate| rate.0)
 }
 
 /// The median member's times in each recent round of a run.
@@ -74,14 +85,13 @@ impl Pacing {
 
     /// The member's timings in rounds that other members had too. Each comes with the median
     /// compute time of that round, and whether the member was late.
-    fn judged<'a>(
+    fn compared_timings<'a>(
         &self,
         member: &RunMember<'a>,
     ) -> impl Iterator<Item = (&'a RoundTiming, Duration, bool)> {
         member.timings().filter_map(|timing| {
             let (usual, members) = self.rounds.get(&timing.round)?;
-            let is_late =
-                timing.compute >= (usual.compute * STRAGGLER_FACTOR).max(usual.compute + LATE);
+            let is_late = is_much_longer(timing.compute, usual.compute);
             (*members > 1).then_some((timing, usual.compute, is_late))
         })
     }
@@ -90,15 +100,21 @@ impl Pacing {
     /// [`STREAK`] late rounds in a row make it a straggler, and as many punctual rounds clear it.
     pub(super) fn straggling(&self, member: &RunMember) -> Option<Duration> {
         let mut straggles = false;
-        let mut against = 0;
-        for (_, _, is_late) in self.judged(member) {
-            against = if is_late == straggles { 0 } else { against + 1 };
-            if against == STREAK {
+        let mut contrary_streak = 0;
+        for (_, _, is_late) in self.compared_timings(member) {
+            contrary_streak = if is_late == straggles {
+                0
+            } else {
+                contrary_streak + 1
+            };
+            if contrary_streak == STREAK {
                 straggles = is_late;
-                against = 0;
+                contrary_streak = 0;
             }
         }
-        let late = self.judged(member).filter(|(.., is_late)| *is_late);
+        let late = self
+            .compared_timings(member)
+            .filter(|(.., is_late)| *is_late);
         straggles.then(|| median(late.map(|(timing, ..)| timing.compute)))?
     }
 }
@@ -131,7 +147,7 @@ fn slow_compute(run: &Run, pacing: &Pacing) -> Option<Finding> {
     stragglers.sort_by_key(|(compute, _)| std::cmp::Reverse(*compute));
     let &(compute, worst) = stragglers.first()?;
     let name = run.name;
-    let judged: Vec<_> = pacing.judged(worst).collect();
+    let judged: Vec<_> = pacing.compared_timings(worst).collect();
     let recent = &judged[judged.len().saturating_sub(10)..];
     let late = recent.iter().filter(|(.., is_late)| *is_late).count();
     let usual = median(recent.iter().map(|(_, usual, _)| *usual))?;
@@ -197,14 +213,15 @@ fn slow_links(run: &Run) -> Vec<Finding> {
         .filter(|member| !member.status.bandwidth_declared);
     let rates = measured.filter_map(|member| Some((member.status.bandwidth?.max(1), member)));
     let rates: Vec<_> = rates.collect();
-    let usual = median(rates.iter().map(|(rate, _)| std::cmp::Reverse(*rate)));
-    let usual = usual.map_or(0, |rate| rate.0);
+    let usual = usual_rate(rates.iter().map(|(rate, _)| *rate));
     let finding = |&(rate, member): &(u64, &RunMember)| {
         let bytes = member.status.bytes;
         let takes = Duration::from(bytes as f64 / rate as f64);
         let harm = format!(": its transfer holds up run {}", run.name);
         let fact = format!("its {} take {takes} each way", show_size(bytes));
-        (rate < usual / SLOW_LINK_FACTOR && takes >= LATE * 2.0).then(|| {
+        let is_slow = rate < usual / SLOW_LINK_FACTOR;
+        let holds_up_run = takes >= LATE * 2.0;
+        (is_slow && holds_up_run).then(|| {
             let finding = slow_link(&member.node.name, rate, usual, &harm);
             finding.in_run(run.name).with_evidence([fact])
         })
@@ -222,18 +239,13 @@ fn probed_links(cluster: &ClusterState) -> Vec<Finding> {
     let rates: Vec<_> = recent
         .filter_map(|link| Some((link.from, link.to, link.rate?)))
         .collect();
-    let mut best = vec![[0; 2]; cluster.nodes.len()];
-    for &(from, to, rate) in &rates {
-        best[from][0] = best[from][0].max(rate);
-        best[to][1] = best[to][1].max(rate);
-    }
-    let best: Vec<_> = best.into_iter().map(|[out, back]| out.min(back)).collect();
+    let best = best_rates(cluster.nodes.len(), &rates);
     let known = || {
         best.iter()
             .zip(&cluster.nodes)
             .filter(|(rate, _)| **rate > 0)
     };
-    let usual = median(known().map(|(rate, _)| std::cmp::Reverse(*rate))).map_or(0, |rate| rate.0);
+    let usual = usual_rate(known().map(|(rate, _)| *rate));
     let is_slow = |rate: u64| rate < usual / SLOW_LINK_FACTOR;
     let nodes = known().filter(|(rate, _)| is_slow(**rate)).take(8);
     let mut findings = Vec::from_iter(nodes.map(|(rate, n)| slow_link(&n.name, *rate, usual, "")));
@@ -260,6 +272,20 @@ fn probed_links(cluster: &ClusterState) -> Vec<Finding> {
     findings.into_iter().map(note).collect()
 }
 
+/// For each node, the lower of its best outgoing and its best incoming rate. Each of `rates` is a
+/// sender's index, a receiver's index and a rate.
+fn best_rates(nodes: usize, rates: &[(usize, usize, u64)]) -> Vec<u64> {
+    let mut outgoing = vec![0; nodes];
+    let mut incoming = vec![0; nodes];
+    for &(from, to, rate) in rates {
+        outgoing[from] = rate.max(outgoing[from]);
+        incoming[to] = rate.max(incoming[to]);
+    }
+    (0..nodes)
+        .map(|node| outgoing[node].min(incoming[node]))
+        .collect()
+}
+
 /// The lengths of the run's recent rounds, oldest first, by the member that has had the most.
 fn round_lengths(run: &Run) -> Vec<Duration> {
     let senior = run.live().max_by_key(|member| member.timings().count());
@@ -272,14 +298,16 @@ fn round_lengths(run: &Run) -> Vec<Duration> {
 
 /// The finding for a run in which no trainer steps, and so none waits either.
 fn stalled(run: &Run) -> Option<Finding> {
-    let periods = round_lengths(run);
+    let round_times = round_lengths(run);
     let (ago, _) = run.last_round()?;
     let name = run.name;
-    let usual = median(periods.iter().copied())?;
-    let longest = *periods.iter().max()?;
-    let is_still = run.steps().all(StepStatus::is_ahead_of_time)
-        && run.live().any(|member| !member.status.frozen);
-    (is_still && periods.len() >= STREAK && ago > (longest * STALLED.0).max(STALLED.1)).then(|| {
+    let usual = median(round_times.iter().copied())?;
+    let longest = *round_times.iter().max()?;
+    let is_nobody_waiting = run.steps().all(StepStatus::is_ahead_of_time);
+    let could_step = run.live().any(|member| !member.status.frozen);
+    let has_baseline = round_times.len() >= STREAK;
+    let is_overdue = has_baseline && ago > (longest * STALL_FACTOR).max(SHORTEST_STALL);
+    (is_nobody_waiting && could_step && is_overdue).then(|| {
         let text = format!(
             "run {name} has had no round for {ago}, against one every {usual}: no trainer steps"
         );
@@ -309,24 +337,23 @@ fn stalled(run: &Run) -> Option<Finding> {
 
 /// The finding for a run whose latest rounds are much slower than its earlier ones.
 fn slowed(run: &Run) -> Option<Finding> {
-    let periods = round_lengths(run);
+    let round_times = round_lengths(run);
     let name = run.name;
-    let (before, lately) = periods.split_at(periods.len().checked_sub(STREAK)?);
+    let (before, lately) = round_times.split_at(round_times.len().checked_sub(STREAK)?);
     let usual = median(before.iter().copied())?;
     let quickest = *lately.iter().min()?;
-    (before.len() >= STREAK && quickest >= (usual * STRAGGLER_FACTOR).max(usual + LATE)).then(
-        || {
-            let text = format!("run {name} has slowed: a round takes {quickest}, and took {usual}");
-            let remedy = format!(
-                "`zwerm heat rounds --run {}` shows where the time goes",
-                shell_word(name.as_str())
-            );
-            let lengths = list(lately);
-            Finding::new(format!("pace:{name}"), FindingKind::RunSlowed, text, remedy)
-                .with_severity(Severity::Note)
-                .in_run(name)
-                .with_remedies([Remedy::ShowRounds(name.clone())])
-                .with_evidence([format!("its last rounds took {lengths}")])
-        },
-    )
+    let has_baseline = before.len() >= STREAK;
+    (has_baseline && is_much_longer(quickest, usual)).then(|| {
+        let text = format!("run {name} has slowed: a round takes {quickest}, and took {usual}");
+        let remedy = format!(
+            "`zwerm heat rounds --run {}` shows where the time goes",
+            shell_word(name.as_str())
+        );
+        let lengths = list(lately);
+        Finding::new(format!("pace:{name}"), FindingKind::RunSlowed, text, remedy)
+            .with_severity(Severity::Note)
+            .in_run(name)
+            .with_remedies([Remedy::ShowRounds(name.clone())])
+            .with_evidence([format!("its last rounds took {lengths}")])
+    })
 }

@@ -161,154 +161,165 @@ pub(super) fn findings(cluster: &ClusterState) -> Vec<Finding> {
 /// The findings about one store: its home, its endpoints, its longest wait, and keys that an
 /// earlier job left.
 fn findings_of(store: &StoreInfo) -> Vec<Finding> {
+    let mut findings = Vec::from_iter(home_unavailable(store));
+    for endpoint in &store.endpoints {
+        findings.extend(endpoint_unavailable(store, endpoint));
+        findings.extend(client_refused(store, endpoint));
+    }
+    findings.extend(long_wait(store));
+    findings.extend(leftover_used(store));
+    findings
+}
+
+/// Starts a finding with the store's name, figures and actions. `about` ends the finding's id.
+fn store_finding(
+    store: &StoreInfo,
+    about: &str,
+    kind: FindingKind,
+    text: String,
+    remedy: String,
+) -> Finding {
+    let name = &store.record.spec.name;
+    let id = format!("store:{name}:{about}");
+    let text = format!("store {name} {text}");
+    let facts = store.contents().map(|contents| {
+        let keys = count(contents.keys, "key");
+        let clients = count(contents.clients, "client");
+        format!(
+            "it has {keys} and {clients}, of which {} wait",
+            contents.waiting
+        )
+    });
+    let reset = Remedy::ResetStore(name.clone());
+    let close = Remedy::CloseStore(name.clone());
+    let actions = match (about, store.trouble()) {
+        (_, None) => vec![Remedy::ShowStore(name.clone())],
+        ("home", _) if !store.is_home_down => vec![reset, close],
+        _ => Vec::new(),
+    };
+    Finding::new(id, kind, text, remedy)
+        .with_remedies(actions)
+        .with_evidence(facts)
+}
+
+/// The finding for a store whose home is down or has a fault.
+fn home_unavailable(store: &StoreInfo) -> Option<Finding> {
+    let is_starting = !store.is_home_down && store.home.is_none();
+    let trouble = store.trouble().filter(|_| !is_starting)?;
     let spec = &store.record.spec;
-    let mut findings = Vec::new();
     let name = &spec.name;
     let home = &spec.home;
-    let mut add =
-        |about: &str, (kind, severity), nodes: &[NodeName], text: String, remedy: String| {
-            let id = format!("store:{name}:{about}");
-            let text = format!("store {name} {text}");
-            let facts = store.contents().map(|contents| {
-                let keys = count(contents.keys, "key");
-                let clients = count(contents.clients, "client");
-                format!(
-                    "it has {keys} and {clients}, of which {} wait",
-                    contents.waiting
-                )
-            });
-            let reset = Remedy::ResetStore(name.clone());
-            let close = Remedy::CloseStore(name.clone());
-            let actions = match (about, store.trouble()) {
-                (_, None) => vec![Remedy::ShowStore(name.clone())],
-                ("home", _) if !store.is_home_down => vec![reset, close],
-                _ => Vec::new(),
-            };
-            let finding = Finding::new(id, kind, text, remedy)
-                .with_severity(severity)
-                .with_remedies(actions);
-            findings.push(finding.on(nodes.iter().cloned()).with_evidence(facts));
-        };
-    let at_home = std::slice::from_ref(home);
-    if let Some(trouble) = store
-        .trouble()
-        .filter(|_| store.is_home_down || store.home.is_some())
-    {
-        let (severity, remedy) = match store.is_home_down {
-            true => (
-                Severity::Warning,
-                format!(
-                    "start zwermd on {home}: clients on other nodes wait {} for it",
-                    spec.patience
-                ),
-            ),
-            false => (
-                Severity::Grave,
-                format!(
-                    "see to the state folder of {home}; `zwerm store reset {name}` begins anew, and keeps damaged files"
-                ),
-            ),
-        };
-        add(
-            "home",
-            (FindingKind::StoreUnavailable, severity),
-            at_home,
-            format!("is unavailable: {trouble}"),
-            remedy,
-        );
-    }
-    for endpoint in &store.endpoints {
-        let (Some(status), node) = (endpoint.status, &endpoint.node.name) else {
-            continue;
-        };
-        let there = std::slice::from_ref(node);
-        let unavailable = (FindingKind::StoreUnavailable, Severity::Warning);
-        if let Some(fault) = status.fault.as_ref().filter(|_| endpoint.address.is_none()) {
-            add(
-                node.as_str(),
-                unavailable,
-                there,
-                format!("has no endpoint on {node}: {fault}"),
-                "once that is mended, it listens within a second".to_owned(),
-            );
-        } else if let Some(apart) = status
-            .apart_for
-            .filter(|apart| *apart >= LONG_WAIT && store.trouble().is_none())
-        {
-            let text =
-                format!("is unavailable on {node}, which has not reached {home} for {apart}");
-            add(
-                node.as_str(),
-                unavailable,
-                there,
-                text,
-                format!("check the route and the firewall from {node} to {home}"),
-            );
-        }
-        if let Some(refusal) = &status.refusal {
-            let text = format!(
-                "closed the connection of {} on {node}: {}",
-                refusal.process, refusal.cause
-            );
-            let remedy = "that client has had an error; `zwerm store open --help` gives the limits"
-                .to_owned();
-            add(
-                &format!("refused:{node}"),
-                (FindingKind::StoreRefused, Severity::Warning),
-                there,
-                text,
-                remedy,
-            );
-        }
-    }
-    let Some(contents) = store.contents() else {
-        return findings;
-    };
-    if let Some(wait_group) = contents
-        .wait_groups
-        .iter()
-        .find(|wait_group| wait_group.longest() + store.age >= LONG_WAIT)
-    {
-        let waited = wait_group.longest() + store.age;
-        // A key may be awaited for a job's whole life, as a signal that is never meant to come.
-        let severity = if waited >= GRAVE_WAIT && wait_group.size.is_some() {
-            Severity::Grave
-        } else {
-            Severity::Warning
-        };
-        let text = format!(
-            "has waited {waited} for {}: {} arrived at {wait_group}",
-            wait_group.latecomers(),
-            wait_group.tally()
-        );
-        let mut remedy = format!(
-            "see whether that process has started, or is stuck; `zwerm store show {name}` lists all who wait"
-        );
-        if wait_group.was_left {
-            remedy += "; an earlier job set that key, and a job's keys end with its last client";
-        }
-        add(
-            "wait",
-            (FindingKind::StoreWait, severity),
-            &wait_group.missing,
-            text,
-            remedy,
-        );
-    }
-    if let Some(key) = &contents.leftover_used {
-        let severity = match contents.clients {
-            0 => Severity::Note,
-            _ => Severity::Warning,
-        };
-        add(
-            "leftovers",
-            (FindingKind::StoreLeftovers, severity),
-            at_home,
-            format!("has given a client the key \"{key}\", which an earlier job left"),
+    let (severity, remedy) = match store.is_home_down {
+        true => (
+            Severity::Warning,
             format!(
-                "unless that is meant: stop the job, run `zwerm store reset {name}`, and start it again"
+                "start zwermd on {home}: clients on other nodes wait {} for it",
+                spec.patience
             ),
-        );
+        ),
+        false => (
+            Severity::Grave,
+            format!(
+                "see to the state folder of {home}; `zwerm store reset {name}` begins anew, and keeps damaged files"
+            ),
+        ),
+    };
+    let text = format!("is unavailable: {trouble}");
+    let finding = store_finding(store, "home", FindingKind::StoreUnavailable, text, remedy);
+    Some(finding.with_severity(severity).on([home.clone()]))
+}
+
+/// The finding for an endpoint that cannot listen, or cannot reach a home that is answering.
+fn endpoint_unavailable(store: &StoreInfo, endpoint: &StoreEndpoint) -> Option<Finding> {
+    let status = endpoint.status?;
+    let node = &endpoint.node.name;
+    let home = &store.record.spec.home;
+    let (text, remedy) = match &status.fault {
+        Some(fault) if endpoint.address.is_none() => (
+            format!("has no endpoint on {node}: {fault}"),
+            "once that is mended, it listens within a second".to_owned(),
+        ),
+        _ => {
+            let is_home_answering = store.trouble().is_none();
+            let apart =
+                (status.apart_for).filter(|apart| *apart >= LONG_WAIT && is_home_answering)?;
+            (
+                format!("is unavailable on {node}, which has not reached {home} for {apart}"),
+                format!("check the route and the firewall from {node} to {home}"),
+            )
+        }
+    };
+    let kind = FindingKind::StoreUnavailable;
+    let finding = store_finding(store, node.as_str(), kind, text, remedy);
+    Some(finding.with_severity(Severity::Warning).on([node.clone()]))
+}
+
+/// The finding for an endpoint that has closed a client's connection.
+fn client_refused(store: &StoreInfo, endpoint: &StoreEndpoint) -> Option<Finding> {
+    let refusal = endpoint.status?.refusal.as_ref()?;
+    let node = &endpoint.node.name;
+    let text = format!(
+        "closed the connection of {} on {node}: {}",
+        refusal.process, refusal.cause
+    );
+    let remedy =
+        "that client has had an error; `zwerm store open --help` gives the limits".to_owned();
+    let about = format!("refused:{node}");
+    let finding = store_finding(store, &about, FindingKind::StoreRefused, text, remedy);
+    Some(finding.with_severity(Severity::Warning).on([node.clone()]))
+}
+
+/// The finding for the first of a store's waits that has lasted long.
+fn long_wait(store: &StoreInfo) -> Option<Finding> {
+    let name = &store.record.spec.name;
+    let mut wait_groups = store.contents()?.wait_groups.iter();
+    let wait_group = wait_groups.find(|group| group.longest() + store.age >= LONG_WAIT)?;
+    let waited = wait_group.longest() + store.age;
+    // A key may be awaited for a job's whole life, as a signal that is never meant to come.
+    let is_barrier = wait_group.size.is_some();
+    let severity = match waited >= GRAVE_WAIT && is_barrier {
+        true => Severity::Grave,
+        false => Severity::Warning,
+    };
+    let text = format!(
+        "has waited {waited} for {}: {} arrived at {wait_group}",
+        wait_group.latecomers(),
+        wait_group.tally()
+    );
+    let mut remedy = format!(
+        "see whether that process has started, or is stuck; `zwerm store show {name}` lists all who wait"
+    );
+    if wait_group.was_left {
+        remedy += "; an earlier job set that key, and a job's keys end with its last client";
     }
-    findings
+    let finding = store_finding(store, "wait", FindingKind::StoreWait, text, remedy);
+    Some(
+        finding
+            .with_severity(severity)
+            .on(wait_group.missing.iter().cloned()),
+    )
+}
+
+/// The finding for a store that has given a client a key of an earlier job.
+fn leftover_used(store: &StoreInfo) -> Option<Finding> {
+    let spec = &store.record.spec;
+    let name = &spec.name;
+    let contents = store.contents()?;
+    let key = contents.leftover_used.as_ref()?;
+    let severity = match contents.clients {
+        0 => Severity::Note,
+        _ => Severity::Warning,
+    };
+    let text = format!("has given a client the key \"{key}\", which an earlier job left");
+    let remedy = format!(
+        "unless that is meant: stop the job, run `zwerm store reset {name}`, and start it again"
+    );
+    let finding = store_finding(
+        store,
+        "leftovers",
+        FindingKind::StoreLeftovers,
+        text,
+        remedy,
+    );
+    Some(finding.with_severity(severity).on([spec.home.clone()]))
 }

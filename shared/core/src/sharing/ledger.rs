@@ -77,7 +77,7 @@ impl FlowEntry {
     }
 
     /// Whether `update` shows that the neighbour has applied its side of this flow, or that it has
-    /// freed the slot and so never will. `attempt` is this member's.
+    /// freed its slot and so closed its account. `attempt` is this member's.
     fn is_settled(&self, attempt: u64, update: &Update) -> bool {
         let mut claims = update.claims_on(attempt);
         let their_side = claims.find(|claim| claim.sender_attempt == self.peer_attempt);

@@ -65,12 +65,13 @@ impl Barriers {
     fn replace_departed(&mut self, key: &Blob, client: &ClientId, size: i64, waits: &Waits) {
         let goal = Goal::Barrier { key: key.clone() };
         let wants = |cohort: &&mut Cohort| {
-            cohort.departed > 0
-                && cohort.meets_at(key, size)
-                && !cohort.members.contains(client)
-                && waits
+            let has_vacancy = cohort.departed > 0 && cohort.meets_at(key, size);
+            let is_waiting = || {
+                waits
                     .on(&goal)
                     .any(|wait| cohort.members.contains(&wait.client))
+            };
+            has_vacancy && !cohort.members.contains(client) && is_waiting()
         };
         if let Some(cohort) = self.cohorts.iter_mut().find(wants) {
             cohort.members.insert(client.clone());

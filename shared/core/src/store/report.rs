@@ -171,8 +171,8 @@ impl Store {
             .map(|w| (&w.node, w.process.pid))
             .collect();
         let others = self.clients.iter().filter(|(id, client)| {
-            (*goal != Goal::CupyBarrier || client.protocol == Protocol::Cupy)
-                && !present.contains(&(&id.0, client.process.pid))
+            let could_arrive = *goal != Goal::CupyBarrier || client.protocol == Protocol::Cupy;
+            could_arrive && !present.contains(&(&id.0, client.process.pid))
         });
         others
             .map(|(id, client)| Absentee {

@@ -83,9 +83,12 @@ impl Table {
     }
 
     pub fn is_leftover(&self, key: &Blob) -> bool {
-        self.leftovers > 0
-            && (self.is_old(self.entries.get(key).and_then(|entry| entry.era))
-                || self.is_old(self.queues.get(key).map(|queue| queue.era)))
+        if self.leftovers == 0 {
+            return false;
+        }
+        let entry_era = self.entries.get(key).and_then(|entry| entry.era);
+        let queue_era = self.queues.get(key).map(|queue| queue.era);
+        self.is_old(entry_era) || self.is_old(queue_era)
     }
 
     /// Ends the present job's era, so that all that clients have written becomes leftovers.

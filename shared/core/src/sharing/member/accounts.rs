@@ -18,7 +18,7 @@ impl Member {
         for peer in &peers {
             let occupant = cx.membership.find(peer.token).unwrap_or(peer);
             self.ledger.update_peer_id(occupant);
-            let silence = self.time_silence(cx.now, occupant);
+            let silence = self.measure_silence(cx.now, occupant);
             let contact = self.contacts.get(&occupant.token);
             if let Some(update) = contact.and_then(|contact| contact.latest_update()) {
                 let forgiving = !self.spec.method.keeps_the_mean();

@@ -208,7 +208,7 @@ impl Member {
     }
 
     /// How long `occupant` has been silent. If it was never heard, the clock starts now.
-    pub(super) fn time_silence(&mut self, now: Moment, occupant: &Occupant) -> Duration {
+    pub(super) fn measure_silence(&mut self, now: Moment, occupant: &Occupant) -> Duration {
         let contact = self.contact(occupant.token, &occupant.id);
         now - *contact.heard_at.get_or_insert(now)
     }
