@@ -74,12 +74,12 @@ class _Contribution(NamedTuple):
 class OutlierDetector:
     """Judges each round. Its state is shared, so all members reach the same verdict.
 
-    With ``averages``, a contribution is the mean of its steps' gradients. Otherwise it
-    is the sum of their changes to the parameters.
+    With ``averages_gradients``, a contribution is the mean of its steps' gradients.
+    Otherwise it is the sum of their changes to the parameters.
     """
 
-    def __init__(self, averages: bool) -> None:
-        self._averages_gradients = averages
+    def __init__(self, averages_gradients: bool) -> None:
+        self._averages_gradients = averages_gradients
         self._history: list[_Contribution] = []
         """The largest contribution of each of the last rounds that counted."""
         self._last_rate = 0.0

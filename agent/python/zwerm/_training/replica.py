@@ -68,7 +68,9 @@ class Replica:
         """Whether that round was requested, by ``sync()`` or an operator."""
         self._components = components
         self._mode_name = mode_name
-        self._outlier_detector = OutlierDetector(averages=mode_name == "gradients")
+        self._outlier_detector = OutlierDetector(
+            averages_gradients=mode_name == "gradients"
+        )
 
     def digest(self) -> int:
         """Returns a checksum of the shared tensors. Only the leader's is valid."""
