@@ -17,8 +17,10 @@ FAST_PATHS = {
     "avx512": "avx512f" in CPU_FLAGS,
     "avx2": "avx2" in CPU_FLAGS,
     "int8_kernel": HAS_AMPERE,
+    "cpu_attention": "avx2" in CPU_FLAGS,
     "flash_attention": HAS_AMPERE,
     "fused_attention": True,
+    "cpu_elementwise": "avx2" in CPU_FLAGS,
     "fused_norm": True,
 }
 """Whether the device has each."""

@@ -2,6 +2,7 @@
 
 use tch::{Kind, Tensor};
 
+use super::cpu_layers::{self, attention::Decode};
 use super::fast_path::FastPath;
 use super::{Config, Engine, Positions};
 use crate::cuda;
@@ -72,22 +73,7 @@ impl Attention {
         let mut row = 0;
         let mut attended = Vec::new();
         for segment in batch {
-            let of_segment = |all: &Tensor| all.narrow(0, row, segment.rows).transpose(0, 1);
-            let queries = of_segment(queries);
-            let mut kv = of_segment(kv);
-            let window_start =
-                (self.window).map_or(0, |window| (segment.position + 1 - window).max(0));
-            if let Some(cache) = &mut segment.cache {
-                kv = cache.append(&kv, segment.position, window_start);
-            }
-            let kv = kv.unsqueeze(0);
-            let kv_heads = self.num_key_value_heads;
-            let qkv = Qkv {
-                queries: queries.unsqueeze(0),
-                keys: kv.narrow(1, 0, kv_heads),
-                values: kv.narrow(1, kv_heads, kv_heads),
-            };
-            attended.push(self.attend(&qkv, positions).reshape([segment.rows, -1]));
+            attended.push(self.attend_segment(queries, kv, row, segment, positions));
             row += segment.rows;
         }
         match attended.len() {
@@ -96,7 +82,47 @@ impl Attention {
         }
     }
 
-    /// Runs the best available kernel. The result is laid out as `[rows, heads, head_dim]`.
+    /// Caches and attends the segment whose rows start at `row`.
+    fn attend_segment(
+        &self,
+        queries: &Tensor,
+        kv: &Tensor,
+        row: i64,
+        segment: &mut Segment,
+        positions: &Positions,
+    ) -> Tensor {
+        let window_start = (self.window).map_or(0, |window| (segment.position + 1 - window).max(0));
+        if let Some(KvCache(cache)) = &mut segment.cache
+            && segment.rows == 1
+            && cpu_layers::accepts(self.engine, FastPath::CpuAttention, queries)
+        {
+            let decode = Decode {
+                queries,
+                kv,
+                row,
+                position: segment.position as usize,
+                window_start: window_start as usize,
+                scale: self.scale as f32,
+            };
+            return decode.attend(cache);
+        }
+        let of_segment = |all: &Tensor| all.narrow(0, row, segment.rows).transpose(0, 1);
+        let queries = of_segment(queries);
+        let mut kv = of_segment(kv);
+        if let Some(cache) = &mut segment.cache {
+            kv = cache.append(&kv, segment.position, window_start);
+        }
+        let kv = kv.unsqueeze(0);
+        let kv_heads = self.num_key_value_heads;
+        let qkv = Qkv {
+            queries: queries.unsqueeze(0),
+            keys: kv.narrow(1, 0, kv_heads),
+            values: kv.narrow(1, kv_heads, kv_heads),
+        };
+        self.attend(&qkv, positions).reshape([segment.rows, -1])
+    }
+
+    /// Runs the best available kernel of libtorch. The result is laid out as `[rows, heads, head_dim]`.
     fn attend(&self, qkv: &Qkv, positions: &Positions) -> Tensor {
         if self.engine.uses(FastPath::FlashAttention) && !qkv.queries.requires_grad() {
             FastPath::FlashAttention.output(self.flash(qkv))

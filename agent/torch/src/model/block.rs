@@ -8,7 +8,9 @@ use tch::Tensor;
 
 use super::attention::{Attention, Segment};
 use super::config::Activation;
+use super::cpu_layers::{self, elementwise};
 use super::family::Family;
+use super::fast_path::FastPath;
 use super::layout::{BLOOM_QKV, Layout, Projection};
 use super::linear::{LOAD_SLICE_ROWS, Linear};
 use super::norm::Norm;
@@ -173,20 +175,39 @@ impl Block {
         let (queries, kv) = self.project_qkv(&normed, positions);
         let attended = self.attention.forward(&queries, &kv, batch, positions);
         let residual = if self.residual_after_norm { &normed } else { x };
-        let x = self.o_proj.forward(&attended) + residual;
+        let x = self.add_residual(self.o_proj.forward(&attended), residual);
 
         let normed = self.post_attention_layernorm.forward(&x);
-        let intermediate = self.up_proj.forward(&normed);
-        let activated = match self.is_gated.then(|| intermediate.chunk(2, 1)) {
-            Some(gate_and_up) => self.activate(&gate_and_up[0]) * &gate_and_up[1],
-            None => self.activate(&intermediate),
-        };
+        let activated = self.activate_and_gate(&self.up_proj.forward(&normed));
         let residual = if self.residual_after_norm {
             &normed
         } else {
             &x
         };
-        self.down_proj.forward(&activated) + residual
+        self.add_residual(self.down_proj.forward(&activated), residual)
+    }
+
+    fn suits_cpu_kernels(&self, x: &Tensor) -> bool {
+        cpu_layers::accepts(self.attention.engine, FastPath::CpuElementwise, x)
+    }
+
+    fn add_residual(&self, y: Tensor, residual: &Tensor) -> Tensor {
+        match self.suits_cpu_kernels(&y) {
+            true => elementwise::add(y, residual),
+            false => y + residual,
+        }
+    }
+
+    /// Applies the activation to the output of `up_proj`, and in a gated MLP the gate too.
+    fn activate_and_gate(&self, x: &Tensor) -> Tensor {
+        if !self.is_gated {
+            self.activate(x)
+        } else if matches!(self.activation, Activation::Silu) && self.suits_cpu_kernels(x) {
+            elementwise::gated_silu(x)
+        } else {
+            let gate_and_up = x.chunk(2, 1);
+            self.activate(&gate_and_up[0]) * &gate_and_up[1]
+        }
     }
 
     /// Returns the queries, and the keys concatenated with the values, after QK norm and RoPE.
@@ -194,6 +215,11 @@ impl Block {
         let query_heads = self.num_attention_heads;
         let kv_heads = self.attention.num_key_value_heads;
         let qkv = self.qkv_proj.forward(x).unflatten(1, [-1, self.head_dim]);
+        if self.qk_norms.is_none() && self.suits_cpu_kernels(&qkv) {
+            let qkv = positions.apply_rope_in_place(qkv, query_heads + kv_heads);
+            let queries = qkv.narrow(1, 0, query_heads);
+            return (queries, qkv.narrow(1, query_heads, 2 * kv_heads));
+        }
         let rotated = positions.apply_rope(match &self.qk_norms {
             Some((query, key)) => {
                 let queries = query.forward(&qkv.narrow(1, 0, query_heads));

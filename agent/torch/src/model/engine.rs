@@ -4,10 +4,10 @@ use anyhow::Result;
 use tch::{Kind, Tensor};
 use zwerm_core::serving::Precision;
 
-use super::Config;
 use super::cpu_matmul::CpuKernel;
 use super::family::Family;
 use super::fast_path::FastPath;
+use super::{Config, convert};
 use crate::cuda::int8_linear;
 use crate::devices::Device;
 
@@ -46,7 +46,8 @@ impl Engine {
         let capability = device.gpu().map_or(0, |gpu| gpu.capability);
         engine.fast_paths = FastPath::ALL.map(|path| match path {
             FastPath::Avx512 => kernels == Some(CpuKernel::Avx512),
-            FastPath::Avx2 => kernels.is_some(),
+            FastPath::Avx2 | FastPath::CpuElementwise => kernels.is_some(),
+            FastPath::CpuAttention => kernels.is_some() && config.family != Family::Bloom,
             FastPath::Int8Kernel => {
                 precision == Precision::Int8 && capability >= int8_linear::MIN_CAPABILITY
             }
@@ -136,9 +137,7 @@ impl Engine {
 
     /// Moves a tensor to this engine's device and activation dtype.
     pub fn convert(self, tensor: &Tensor) -> Tensor {
-        tensor
-            .to_device(self.device)
-            .to_kind(self.activation_dtype())
+        convert(tensor, self.device, self.activation_dtype())
     }
 
     /// Reads hidden states from their wire format, which is little-endian f32.

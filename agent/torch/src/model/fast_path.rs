@@ -17,9 +17,13 @@ pub enum FastPath {
     Avx2,
     /// Our CUDA kernel for int8 weights.
     Int8Kernel,
+    /// Our CPU kernel for a decode step.
+    CpuAttention,
     FlashAttention,
     /// libtorch's `scaled_dot_product_attention`.
     FusedAttention,
+    /// Our CPU kernels for RMSNorm, RoPE, the gated activation and residual sums.
+    CpuElementwise,
     /// libtorch's `rms_norm`.
     FusedNorm,
 }
@@ -36,12 +40,14 @@ static CORRUPTED: LazyLock<Result<Vec<FastPath>, String>> = LazyLock::new(|| {
 
 impl FastPath {
     /// Every fast path. Where two implement the same layer, the earlier is preferred.
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 8] = [
         Self::Avx512,
         Self::Avx2,
         Self::Int8Kernel,
+        Self::CpuAttention,
         Self::FlashAttention,
         Self::FusedAttention,
+        Self::CpuElementwise,
         Self::FusedNorm,
     ];
 
@@ -69,6 +75,8 @@ impl FastPath {
             Self::Int8Kernel => "int8_kernel",
             Self::FlashAttention => "flash_attention",
             Self::FusedAttention => "fused_attention",
+            Self::CpuAttention => "cpu_attention",
+            Self::CpuElementwise => "cpu_elementwise",
             Self::FusedNorm => "fused_norm",
         }
     }

@@ -4,19 +4,20 @@
 mod attention;
 mod block;
 mod config;
+mod cpu_layers;
 mod cpu_matmul;
 mod engine;
 mod family;
 mod fast_path;
 mod generation;
 mod inert_keys;
-mod outer_layers;
-mod rope;
-
 mod layout;
 mod linear;
 mod norm;
+mod outer_layers;
+mod parallel;
 mod positions;
+mod rope;
 mod self_check;
 
 use std::ops::Range;
@@ -47,9 +48,18 @@ pub trait WeightSource {
     }
 }
 
+/// Moves a tensor to that device and dtype. One that has both costs no call to libtorch's
+/// dispatcher, whose code is cold at the start of a step.
+fn convert(tensor: &Tensor, device: Device, dtype: Kind) -> Tensor {
+    match tensor.device() == device && tensor.kind() == dtype {
+        true => tensor.shallow_clone(),
+        false => tensor.to_device(device).to_kind(dtype),
+    }
+}
+
 /// Writes hidden states in their wire format, which is little-endian f32.
 pub fn serialize_rows(tensor: &Tensor) -> Vec<u8> {
-    let tensor = tensor.to_kind(Kind::Float).to_device(Device::Cpu);
+    let tensor = convert(tensor, Device::Cpu, Kind::Float);
     let mut bytes = vec![0; size_of::<f32>() * tensor.numel()];
     tensor.copy_data_u8(&mut bytes, tensor.numel());
     bytes

@@ -4,7 +4,7 @@ use anyhow::Result;
 use tch::{Kind, Tensor};
 
 use super::fast_path::FastPath;
-use super::{Config, Engine, WeightSource};
+use super::{Config, Engine, WeightSource, cpu_layers};
 
 pub struct Norm {
     size: i64,
@@ -12,7 +12,7 @@ pub struct Norm {
     /// A norm with a bias is a LayerNorm, and one without is an RMSNorm.
     bias: Option<Tensor>,
     eps: f64,
-    is_fused: bool,
+    engine: Engine,
 }
 
 impl Norm {
@@ -22,7 +22,7 @@ impl Norm {
             weight,
             bias,
             eps,
-            is_fused: engine.uses(FastPath::FusedNorm),
+            engine,
         }
     }
 
@@ -46,7 +46,10 @@ impl Norm {
         let weight = Some(&self.weight);
         match &self.bias {
             Some(bias) => x.layer_norm([self.size], weight, Some(bias), self.eps, false),
-            None if self.is_fused => {
+            None if cpu_layers::accepts(self.engine, FastPath::CpuElementwise, x) => {
+                cpu_layers::elementwise::rms_norm(x, &self.weight, self.eps as f32)
+            }
+            None if self.engine.uses(FastPath::FusedNorm) => {
                 FastPath::FusedNorm.output(x.rms_norm([self.size], weight, self.eps))
             }
             None => {

@@ -2,7 +2,9 @@
 
 use tch::Tensor;
 
+use super::cpu_layers::elementwise;
 use super::family::Family;
+use super::rope::Rope;
 use super::{Config, Engine};
 
 /// Computed once for a batch, and shared by all its blocks.
@@ -16,15 +18,7 @@ pub struct Positions {
 
 impl Positions {
     pub fn new(config: &Config, engine: Engine, positions: impl Iterator<Item = i64>) -> Self {
-        let cos_sin = config.rope.as_ref().map(|rope| {
-            let positions: Vec<_> = positions.map(|position| position as f32).collect();
-            let angles = Tensor::from_slice(&positions).outer(&Tensor::from_slice(&rope.inv_freq));
-            let cos = angles.cos() * rope.attention_factor;
-            let sin = angles.sin() * rope.attention_factor;
-            let concat_halves =
-                |first, second| engine.convert(&Tensor::cat(&[first, second], 1).unsqueeze(1));
-            (concat_halves(&cos, &cos), concat_halves(&-&sin, &sin))
-        });
+        let cos_sin = (config.rope.as_ref()).map(|rope| cos_sin(rope, engine, positions));
         // ALiBi's slopes are a geometric series over a power of two of heads. Any further heads
         // take every other slope of the series for twice as many.
         let power_of_two = 1 << config.num_attention_heads.ilog2();
@@ -47,4 +41,36 @@ impl Positions {
             None => x,
         }
     }
+
+    /// Rotates the first `heads` heads of `x` with our CPU kernel.
+    pub fn apply_rope_in_place(&self, x: Tensor, heads: i64) -> Tensor {
+        match &self.cos_sin {
+            Some(cos_sin) => elementwise::rotate(x, heads as usize, cos_sin),
+            None => x,
+        }
+    }
+}
+
+/// Computes [`Positions::cos_sin`] without libtorch. A step would call each of its dozen operations
+/// just once, from cold caches.
+fn cos_sin(rope: &Rope, engine: Engine, positions: impl Iterator<Item = i64>) -> (Tensor, Tensor) {
+    let factor = rope.attention_factor as f32;
+    let half = rope.inv_freq.len();
+    let mut cosines = Vec::new();
+    let mut sines = Vec::new();
+    for position in positions {
+        let row = cosines.len();
+        cosines.resize(row + 2 * half, 0.0);
+        sines.resize(row + 2 * half, 0.0);
+        for (first, frequency) in (row..).zip(&rope.inv_freq) {
+            let (sin, cos) = (position as f32 * frequency).sin_cos();
+            cosines[first] = cos * factor;
+            cosines[first + half] = cos * factor;
+            sines[first] = -sin * factor;
+            sines[first + half] = sin * factor;
+        }
+    }
+    let shape = [-1, 1, 2 * half as i64];
+    let to_tensor = |values: &[f32]| engine.convert(&Tensor::from_slice(values).view(shape));
+    (to_tensor(&cosines), to_tensor(&sines))
 }

@@ -8,6 +8,7 @@ use tch::{Device, Kind, Tensor};
 use zwerm_core::serving::Precision;
 
 use super::attention::{Attention, KvCache, Segment};
+use super::cpu_layers::{self, elementwise};
 use super::fast_path::FastPath;
 use super::linear::Linear;
 use super::norm::Norm;
@@ -36,7 +37,7 @@ pub enum Role {
 enum Layer {
     Linear,
     Attention,
-    Norm,
+    Elementwise,
 }
 
 /// Returns an engine with only the fast paths that pass, and a message for each one that does not.
@@ -49,15 +50,15 @@ pub fn checked_engine(
     let is_computed = |layer| role == Role::Server || layer != Layer::Attention;
     let mut engine = Engine::new(device, precision, config)?;
     let mut fallbacks = Vec::new();
-    for (index, path) in FastPath::ALL.into_iter().enumerate() {
+    for path in FastPath::ALL {
         let layer = Layer::of(path);
         if !engine.uses(path) || !is_computed(layer) {
             continue;
         }
-        // Turn off the paths that would be preferred, so that this one runs.
+        // Turn off the layer's other fast paths, so that this one alone is tested.
         let mut tested = engine;
-        for &other in &FastPath::ALL[..index] {
-            if Layer::of(other) == layer {
+        for other in FastPath::ALL {
+            if other != path && Layer::of(other) == layer {
                 tested = tested.without(other);
             }
         }
@@ -66,7 +67,7 @@ pub fn checked_engine(
             engine = engine.without(path);
         }
     }
-    for layer in [Layer::Linear, Layer::Attention, Layer::Norm] {
+    for layer in [Layer::Linear, Layer::Attention, Layer::Elementwise] {
         if is_computed(layer) {
             let explain = |error| anyhow!("its device fails the self-check: {error}");
             layer.check(engine, config).map_err(explain)?;
@@ -79,8 +80,10 @@ impl Layer {
     fn of(path: FastPath) -> Self {
         match path {
             FastPath::Avx512 | FastPath::Avx2 | FastPath::Int8Kernel => Self::Linear,
-            FastPath::FlashAttention | FastPath::FusedAttention => Self::Attention,
-            FastPath::FusedNorm => Self::Norm,
+            FastPath::CpuAttention | FastPath::FlashAttention | FastPath::FusedAttention => {
+                Self::Attention
+            }
+            FastPath::CpuElementwise | FastPath::FusedNorm => Self::Elementwise,
         }
     }
 
@@ -91,7 +94,7 @@ impl Layer {
             let results = match self {
                 Self::Linear => run_linear(engine, config)?,
                 Self::Attention => run_attention(engine, config),
-                Self::Norm => vec![run_norm(engine, config)],
+                Self::Elementwise => run_elementwise(engine, config),
             };
             let on_cpu = |y: Tensor| y.to_device(Device::Cpu).to_kind(Kind::Double);
             anyhow::Ok(results.into_iter().map(on_cpu).collect::<Vec<_>>())
@@ -163,10 +166,27 @@ fn run_attention(engine: Engine, config: &Config) -> Vec<Tensor> {
     results
 }
 
-fn run_norm(engine: Engine, config: &Config) -> Tensor {
+/// Runs a norm, and then RoPE, the gated activation and a residual sum.
+fn run_elementwise(engine: Engine, config: &Config) -> Vec<Tensor> {
+    const ROWS: i64 = 5;
     let vector = || random(engine, &[config.hidden_size]);
+    let rows = |width| random(engine, &[ROWS, width]);
     let weight = vector();
     let bias = (!config.is_llama_like()).then(vector);
-    Norm::new(engine, weight, bias, config.norm_eps)
-        .forward(&random(engine, &[5, config.hidden_size]))
+    let normed =
+        Norm::new(engine, weight, bias, config.norm_eps).forward(&rows(config.hidden_size));
+
+    let positions = Positions::new(config, engine, 0..ROWS);
+    let heads = random(engine, &[ROWS, 2, config.head_dim]);
+    let gate_and_up = rows(2 * OUTPUTS);
+    let [y, residual] = [OUTPUTS; 2].map(rows);
+    if cpu_layers::accepts(engine, FastPath::CpuElementwise, &y) {
+        let rotated = positions.apply_rope_in_place(heads, 2);
+        let gated = elementwise::gated_silu(&gate_and_up);
+        vec![normed, rotated, gated, elementwise::add(y, &residual)]
+    } else {
+        let halves = gate_and_up.chunk(2, 1);
+        let gated = halves[0].silu() * &halves[1];
+        vec![normed, positions.apply_rope(heads), gated, y + residual]
+    }
 }

@@ -27,7 +27,8 @@ impl Loader {
         let (requests, queue) = sync_channel(1);
         std::thread::spawn(move || {
             for index in queue {
-                let event = match load(&mut weights, &config, engine, index) {
+                let loaded = on_own_thread(|| load(&mut weights, &config, engine, index));
+                let event = match loaded {
                     Ok(block) => Event::Loaded(index, block.into(), weights.fingerprint.clone()),
                     Err(error) => Event::NotLoaded(failure(&error)),
                 };
@@ -56,4 +57,12 @@ fn load(weights: &mut Weights, config: &Config, engine: Engine, index: usize) ->
     memory::check_room(resident_bytes + Block::loading_bytes(config)).with_context(does_not_fit)?;
     recovery::catch_out_of_memory(|| Block::load(weights, config, engine, index))
         .with_context(does_not_fit)?
+}
+
+/// Runs `work` on a thread that then ends, and with it the OpenMP threads that it has started.
+/// While a process has more of those than cores, libgomp lets none of them spin, and each product
+/// of a step would have to wake its threads.
+fn on_own_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    let ended = std::thread::scope(|scope| scope.spawn(work).join());
+    ended.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }

@@ -121,8 +121,8 @@ fn compute(
     // All rows cross to the device in one copy, and come back in one.
     let inputs: Vec<_> = items.iter().map(|item| item.input.as_slice()).collect();
     let sizes: Vec<_> = items.iter().map(|item| item.rows as i64).collect();
-    let mut hidden_states =
-        (engine.deserialize_rows(&inputs.concat(), config.hidden_size)).split_with_sizes(sizes, 0);
+    let all_rows = engine.deserialize_rows(&inputs.concat(), config.hidden_size);
+    let mut hidden_states = split_rows(all_rows, &sizes);
     let boundaries = items
         .iter()
         .flat_map(|item| [item.session.blocks.start, item.session.blocks.end]);
@@ -144,10 +144,7 @@ fn compute(
             engine,
             token_positions.map(|position| position as i64),
         );
-        let mut x = Tensor::cat(
-            &active.iter().map(|(_, state)| &**state).collect::<Vec<_>>(),
-            0,
-        );
+        let mut x = concat_rows(active.iter().map(|(_, state)| &**state));
         for (&index, block) in blocks.range(span[0]..span[1]) {
             let mut batch: Vec<_> = active
                 .iter_mut()
@@ -156,20 +153,39 @@ fn compute(
             x = block.forward(&x, &mut batch, &positions);
         }
         let sizes: Vec<_> = active.iter().map(|(item, _)| item.rows as i64).collect();
-        for ((_, state), x) in active.into_iter().zip(x.split_with_sizes(sizes, 0)) {
+        for ((_, state), x) in active.into_iter().zip(split_rows(x, &sizes)) {
             *state = x;
         }
     }
     let output_of = |(item, state): (&BatchItem, Tensor)| {
         let rows = item.output_rows() as i64;
-        state.narrow(0, item.rows as i64 - rows, rows)
+        match item.rows as i64 - rows {
+            0 => state,
+            skipped => state.narrow(0, skipped, rows),
+        }
     };
     let outputs: Vec<_> = items.iter().zip(hidden_states).map(output_of).collect();
-    let outputs = serialize_rows(&Tensor::cat(&outputs, 0));
+    let outputs = serialize_rows(&concat_rows(&outputs));
     let mut rest = outputs.as_slice();
     for item in items {
         let length = item.output_rows() * config.shape().row_bytes();
         item.output = rest.split_off(..length).map(<[u8]>::to_vec);
+    }
+}
+
+/// Joins the items' rows. A single item costs no call to libtorch.
+fn concat_rows<'a>(parts: impl IntoIterator<Item = &'a Tensor>) -> Tensor {
+    match &parts.into_iter().collect::<Vec<_>>()[..] {
+        [only] => only.shallow_clone(),
+        parts => Tensor::cat(parts, 0),
+    }
+}
+
+/// The inverse of [`concat_rows`].
+fn split_rows(rows: Tensor, sizes: &[i64]) -> Vec<Tensor> {
+    match sizes {
+        [_] => vec![rows],
+        _ => rows.split_with_sizes(sizes, 0),
     }
 }
 

@@ -8,7 +8,6 @@
 
 #![allow(unsafe_code)]
 
-mod parallel;
 #[cfg(target_arch = "x86_64")]
 mod simd;
 #[cfg(target_arch = "x86_64")]
@@ -18,7 +17,7 @@ use anyhow::{Result, bail};
 
 use tch::{Device, Kind, Tensor};
 
-use self::parallel::parallel_for;
+use super::parallel::parallel_for;
 
 /// A weight matrix is packed into panels of this many outputs. A panel has the shape `[inputs,
 /// PANEL_WIDTH]`, and one thread reads it from start to end.
