@@ -132,6 +132,13 @@ impl RecordWriter {
         buffer: &mut Vec<u8>,
     ) -> Result<()> {
         self.add_checksums(from, payloads.clone());
+        // Blocks are not allocated, since their padding is to stay a hole.
+        if self.framing == Framing::Lines {
+            let place = |end, payload: &[u8]| self.framing.place(end, payload.len()).1;
+            let reserved = from..payloads.clone().fold(from, place);
+            let _guard = self.write_lock.lock();
+            page_cache::allocate(&self.file, reserved);
+        }
         let mut first = from;
         let mut end = from;
         buffer.clear();

@@ -77,6 +77,7 @@ impl Scratch {
         let mut slices = [parts[0], parts[1], &link].map(IoSlice::new);
         let mut left = &mut slices[..];
         let length = parts[0].len() + parts[1].len() + LINK_BYTES;
+        page_cache::allocate_ahead(&self.files[index].0, *end..*end + length as u64);
         while !left.is_empty() {
             let written = (&self.files[index].0).write_vectored(left);
             let written = written.cannot("write scratch files in", &self.display_path)?;
@@ -118,5 +119,18 @@ impl Scratch {
         failed(format!(
             "a scratch file in {folder} does not hold what was written to it"
         ))
+    }
+}
+
+impl Drop for Scratch {
+    /// Closes the files side by side, since freeing their pages takes a while.
+    fn drop(&mut self) {
+        std::thread::scope(|scope| {
+            for file in self.files.drain(..) {
+                // If no thread can be started, the file is closed here.
+                let closing = std::thread::Builder::new().spawn_scoped(scope, || drop(file));
+                closing.ok();
+            }
+        });
     }
 }

@@ -46,15 +46,19 @@ const WINDOW: usize = 64;
 
 /// Returns a bit for each of the next [`WINDOW`] bytes that is a quote, a backslash, a control
 /// character, or beyond the end. It is written so that the compiler vectorizes it.
+///
+/// Unless `needs_value` is set, a backslash before an `n` gets no bit. That is by far the most
+/// common escape in text, and is always valid.
 #[inline(always)]
-fn special_bytes_mask(bytes: &[u8]) -> u64 {
-    let mut padded = [0; WINDOW];
+fn special_bytes_mask(bytes: &[u8], needs_value: bool) -> u64 {
+    let mut padded = [0; WINDOW + 1];
     let window = bytes.first_chunk().unwrap_or_else(|| {
         padded[..bytes.len()].copy_from_slice(bytes);
         &padded
     });
     let flags: [u8; WINDOW] = std::array::from_fn(|at| {
-        u8::from((window[at] < 0x20) | (window[at] == b'"') | (window[at] == b'\\'))
+        let is_escape = (window[at] == b'\\') & (needs_value | (window[at + 1] != b'n'));
+        u8::from((window[at] < 0x20) | (window[at] == b'"') | is_escape)
     });
     // The product gathers the lowest bits of a word's bytes in its highest byte.
     let gather =
@@ -190,17 +194,18 @@ impl<'a> Parser<'a> {
 
     /// Parses a string. Unless `needs_value` is set, it is only validated, and the result is
     /// meaningless.
+    #[inline(always)]
     fn string(&mut self, needs_value: bool) -> Parsed<&[u8]> {
         let opening = self.at;
         let bytes = self.text.as_bytes();
         self.at += 1;
         self.unescaped.clear();
         let mut window = self.at;
-        let mut bits = special_bytes_mask(self.rest());
+        let mut bits = special_bytes_mask(self.rest(), needs_value);
         loop {
             while bits == 0 {
                 window += WINDOW;
-                bits = special_bytes_mask(&bytes[window..]);
+                bits = special_bytes_mask(&bytes[window..], needs_value);
             }
             let start = self.at;
             let end = window + bits.trailing_zeros() as usize;
@@ -221,7 +226,7 @@ impl<'a> Parser<'a> {
                     }
                     (window, bits) = match self.at - window {
                         passed @ ..WINDOW => (window, bits >> passed << passed),
-                        _ => (self.at, special_bytes_mask(self.rest())),
+                        _ => (self.at, special_bytes_mask(self.rest(), needs_value)),
                     };
                 }
                 Some(_) => return self.error("a string has a control character without an escape"),
@@ -369,5 +374,29 @@ fn push_code_point(code: u32, out: &mut Vec<u8>) {
         Some(c) if c.is_ascii() => out.push(c as u8),
         Some(c) => out.extend_from_slice(c.encode_utf8(&mut [0; 4]).as_bytes()),
         None => out.extend([0xed, tail(6), tail(0)]),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn checking_a_string_agrees_with_reading_it_wherever_its_escapes_fall() {
+        let alphabet = ["\\", "n", "\"", "x"];
+        for (padding, choice) in (54..68).flat_map(|p| (0..4usize.pow(5)).map(move |c| (p, c))) {
+            let letters: String = (0..5).map(|at| alphabet[choice >> (2 * at) & 3]).collect();
+            let text = format!("\"{}{letters}\"", " ".repeat(padding));
+            let [checked, read] = [false, true].map(|needs_value| {
+                let mut parser = Parser {
+                    text: &text,
+                    at: 0,
+                    unescaped: Vec::new(),
+                };
+                let error = parser.string(needs_value).err().map(|error| error.cause);
+                (error, parser.at)
+            });
+            assert_eq!(checked, read, "{text}");
+        }
     }
 }
