@@ -22,8 +22,11 @@ pub(super) struct Context {
     pub now: Moment,
     pub node: NodeId,
     pub config: Config,
+    /// Which members are attached where, and which nodes are down.
     pub directory: Directory,
+    /// This agent's records of training runs, which outlast its restarts.
     pub registry: RunRegistry,
+    /// The nodes that are up but unreliable, and are avoided for a while.
     pub bans: Bans,
     pub link_estimator: LinkEstimator,
     pub outputs: VecDeque<Output>,

@@ -23,7 +23,7 @@ const DOUBT_DELAY_FACTOR: f64 = 10.0;
 
 impl Context {
     /// Ends a measurement that cannot finish, so that no group waits for it.
-    pub fn check_measurement(&mut self) {
+    pub fn end_measurement_if_stuck(&mut self) {
         let Some((helpers, began)) = &self.link_estimator.under_way else {
             return;
         };

@@ -143,7 +143,7 @@ pub(super) struct Member {
     /// See [`super::messages::GroupRequest::has_had_group`].
     pub has_had_group: bool,
     /// See [`super::messages::GroupRequest::saw_all`].
-    pub saw_all: bool,
+    pub saw_all_attach: bool,
     /// The member could not learn how an attempt ended, and has committed none since.
     pub is_outcome_unknown: bool,
     /// An operator has asked for a round, and the member has not stepped since.
@@ -172,7 +172,7 @@ impl Member {
             sequence,
             skipped: false,
             has_had_group: spec.resume.round > 0,
-            saw_all: false,
+            saw_all_attach: false,
             is_outcome_unknown: spec.resume.is_outcome_unknown,
             requested: false,
             attempt_log: AttemptLog::default(),

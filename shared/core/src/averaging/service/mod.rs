@@ -5,9 +5,10 @@
 //!
 //! Each input ends in [`Averaging::settle`], which is the main loop.
 
+mod bandwidth;
 mod commands;
-mod links;
 mod members;
+mod membership;
 mod messages;
 mod records;
 mod scheduler;
@@ -42,8 +43,8 @@ pub struct Averaging {
     history: History,
     /// The attempt logs of members that have left, for peers that ask late.
     departed: VecDeque<(MemberId, AttemptLog)>,
-    /// The context's health version when the members' cuts were last worked out.
-    reviewed: u64,
+    /// [`Context::health_version`] when the members' cuts were last worked out.
+    reviewed_health_version: u64,
     /// How many members depend on the measurement of this node's link.
     measuring_members: usize,
     /// See [`super::MemberList::issued`].
@@ -60,7 +61,7 @@ impl Averaging {
             matchmaker_scheduler: Scheduler::new(),
             history: History::default(),
             departed: VecDeque::new(),
-            reviewed: 0,
+            reviewed_health_version: 0,
             measuring_members: 0,
             last_serial: 0,
         }
@@ -177,8 +178,8 @@ impl Averaging {
                 .members
                 .values_mut()
                 .filter_map(|attached| attached.step.as_mut());
-            for a in steps.filter_map(|step| step.attempt(None)) {
-                a.reset_silence(now);
+            for attempt in steps.filter_map(|step| step.attempt(None)) {
+                attempt.reset_silence(now);
             }
         }
         self.cx.now = now;
@@ -233,7 +234,7 @@ impl Averaging {
     fn settle(&mut self) {
         loop {
             self.review_records();
-            self.review_links();
+            self.review_network();
             for serial in self.step_scheduler.take_due(self.cx.now) {
                 self.drive(serial, |cx, member, step| step.advance(cx, member));
             }
@@ -252,11 +253,38 @@ impl Averaging {
         }
     }
 
+    /// Acts on changes to the other nodes and to this node's link. The main loop calls this on
+    /// every pass, so it is where bans and overdue measurements end.
+    fn review_network(&mut self) {
+        self.cx.bans.expire(self.cx.now);
+        let was_measuring = self.cx.link_estimator.is_measuring();
+        self.cx.end_measurement_if_stuck();
+        let cuts_changed = self.review_directory();
+        if self.measuring_members > 0 {
+            self.measure_link_if_due();
+        }
+        // The matchmaker learns of both from the group requests.
+        if cuts_changed || was_measuring != self.cx.link_estimator.is_measuring() {
+            self.resend_group_requests();
+        }
+    }
+
+    /// Makes every step that is looking for a group send its request to the matchmaker again now.
+    fn resend_group_requests(&mut self) {
+        for Attached { member, step } in self.members.values_mut() {
+            if let Some(step) = step {
+                step.request_changed(self.cx.now);
+                self.step_scheduler.wake(member.id.serial);
+            }
+        }
+    }
+
+    /// Whether another pass of the main loop would find nothing to do.
     fn is_settled(&self) -> bool {
         self.cx.loopback.is_empty()
             && self.cx.directory.changes.is_empty()
             && !self.cx.registry.is_dirty
-            && self.reviewed == self.cx.health_version()
+            && self.reviewed_health_version == self.cx.health_version()
             && !self.step_scheduler.has_woken()
             && !self.matchmaker_scheduler.has_woken()
     }

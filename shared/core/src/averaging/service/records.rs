@@ -98,8 +98,10 @@ impl Averaging {
         self.cx.registry.dismiss(run, &holders, is_gone)
     }
 
-    /// Grants a proxy, unless the run has moved on, another proxy is in force, or a member here may
-    /// be in another group.
+    /// Grants a *proxy*, which lets one group count this agent's dead voters towards its quorum.
+    ///
+    /// It is refused if the run has moved on, another proxy is in force, or a member here may be in
+    /// another group.
     pub(super) fn consider_proxy(&mut self, request: &ProxyRequest) {
         let ProxyRequest {
             run,
@@ -113,8 +115,9 @@ impl Averaging {
             return;
         };
         let has_moved_on = record.tip.history == tip.history && record.tip.is_later_than(tip);
-        let given = record.proxy.as_ref().filter(|own| own.after.is_same(tip));
-        let stands = |own: &Proxy| group.contains(&own.holder.id) || self.cx.is_in_force(run, own);
+        let granted = record.proxy.as_ref().filter(|own| own.after.is_same(tip));
+        let still_stands =
+            |own: &Proxy| group.contains(&own.holder.id) || self.cx.is_in_force(run, own);
         let is_rival = |Attached { member, step }: &Attached| {
             let is_at_work =
                 (step.as_ref()).is_some_and(|step| step.has_tensors() || !member.frozen);
@@ -122,7 +125,8 @@ impl Averaging {
             votes && is_at_work && !group.contains(&member.id)
         };
         let is_request_stale = has_moved_on || self.cx.has_left(run, &holder.id);
-        let are_votes_taken = given.is_some_and(stands) || self.members.values().any(is_rival);
+        let are_votes_taken =
+            granted.is_some_and(still_stands) || self.members.values().any(is_rival);
         if is_request_stale || are_votes_taken {
             return;
         }

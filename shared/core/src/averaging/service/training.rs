@@ -55,20 +55,20 @@ impl Averaging {
         member.declare(lineage)?;
         let info = member.info();
         // The others learn of an ordinary round by having been in it.
-        let ordinary = before.round == info.round
+        let is_ordinary_round = before.round == info.round
             && before.follows() == info.follows()
             && before.lineage.map(|lineage| lineage.position.round) < Some(info.round);
         let run = info.run.clone();
         self.cx.directory.set_info(info);
         self.update_record(&run);
-        if !ordinary {
+        if !is_ordinary_round {
             self.cx.outputs.push_back(Output::AnnouncementChanged);
         }
         self.settle();
         Ok(())
     }
 
-    /// Replaces what a step gathers, unless it has its tensors already.
+    /// Replaces the metadata that a step sends to its group, unless it has its tensors already.
     pub fn set_gather(&mut self, id: &StepId, gather: Gathered) -> Result<(), Rejection> {
         self.running(id)?.1.set_gather(gather)
     }
@@ -92,7 +92,7 @@ impl Averaging {
         let info = attached.ok_or_else(|| Rejection::NoSuchMember(id.clone()))?;
         let info = info.member.info();
         let mut lineage = info.lineage.clone().ok_or(Rejection::NotTraining)?;
-        let is_supposed = at.is_some();
+        let is_hypothetical = at.is_some();
         if let Some(position) = at {
             lineage.position = position;
             lineage.digest = None;
@@ -107,20 +107,22 @@ impl Averaging {
         });
         // A state that the member has from this run is not given up for a checkpoint of another
         // run.
-        let is_of_run =
-            |own: &StateClaim| is_supposed && own.lineage.position.run.as_ref() == Some(&info.run);
-        claims.extend(info.claim().filter(is_of_run));
+        let is_of_this_run = |own: &StateClaim| {
+            is_hypothetical && own.lineage.position.run.as_ref() == Some(&info.run)
+        };
+        claims.extend(info.claim().filter(is_of_this_run));
         let working = claims.iter().filter(|own| !own.lineage.closing).count();
-        let leader_state =
+        let leading_state =
             LeadingState::among(&self.cx, &info.run, &claims).ok_or(Rejection::NotTraining)?;
-        let relation = leader_state.relation(&lineage);
+        let relation = leading_state.relation(&lineage);
         // An announcement may be some rounds old, so the senior member is chosen without regard to
         // rounds.
         let senior = claims.iter().min_by_key(|own| own.precedence());
         let is_senior = senior.is_some_and(|own| own.id == id);
+        // From here on, `claims` holds only the possible donors.
         claims.retain(|own| {
             relation != Relation::UpToDate
-                && leader_state.relation(own.lineage) == Relation::UpToDate
+                && leading_state.relation(own.lineage) == Relation::UpToDate
         });
         claims.sort_by_key(|claim| (claim.lineage.digest.is_none(), claim.precedence()));
         let live = self.cx.directory.live(&info.run);
@@ -131,8 +133,8 @@ impl Averaging {
         Ok(RunView {
             reached: (self.tip(&info.run)).map_or((0, false), |tip| (tip.round, ended_at(tip))),
             relation,
-            leading: leader_state.position.without_voters(),
-            replicas: leader_state.replicas.into_iter().cloned().collect(),
+            leading: leading_state.position.without_voters(),
+            replicas: leading_state.replicas.into_iter().cloned().collect(),
             working,
             has_ended: ended_at(&lineage.position),
             is_senior,
@@ -153,9 +155,9 @@ impl Averaging {
         let Attached { member, step } = self.members.get(donor)?;
         let lineage = member.spec.lineage.as_ref();
         let lineage = lineage.filter(|lineage| !lineage.follows && !member.frozen)?;
-        let excludes = step
+        let is_grouped_without_asker = step
             .as_ref()
             .is_some_and(|step| step.is_grouped_without(asker));
-        Some(lineage.position.round == member.round && !excludes)
+        Some(lineage.position.round == member.round && !is_grouped_without_asker)
     }
 }

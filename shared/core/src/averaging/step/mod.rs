@@ -327,7 +327,7 @@ impl Step {
             round: if member.follows() { 0 } else { member.round },
             sequence: member.sequence,
             has_had_group: member.has_had_group,
-            saw_all: member.saw_all,
+            saw_all: member.saw_all_attach,
             ready: self.has_tensors,
             scheduled_in: self.scheduled.map(|time| time - cx.now),
             time_left: self

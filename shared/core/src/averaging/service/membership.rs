@@ -1,14 +1,13 @@
-//! Inputs about other nodes (their health and their members) and about this node's link.
+//! Inputs about other nodes: their health, and the members that they announce.
 //!
-//! [`Averaging::health_changed`] and [`Averaging::member_list_changed`] put the news into the
-//! directory, and [`Averaging::review_links`] acts on it.
-
-use std::collections::BTreeSet;
+//! The news goes into the *directory*, this agent's view of which members are attached where. A
+//! node that keeps falling silent also gets a *ban*, and is avoided for a while. Each input then
+//! runs the main loop, [`Averaging::settle`], in which [`Averaging::review_directory`] passes the
+//! changes on to this agent's members and matchmakers.
 
 use super::Averaging;
 use super::members::Attached;
 use crate::averaging::directory::{Change, RESTARTED};
-use crate::averaging::step::Step;
 use crate::averaging::{Cut, MemberList, MemberRole, Output};
 use crate::cluster::{HealthChange, Moment, NodeId, NodeName, NodeState, RunName};
 
@@ -16,12 +15,15 @@ impl Averaging {
     /// Takes a verdict of the failure detector.
     pub fn health_changed(&mut self, now: Moment, change: &HealthChange) {
         self.set_time(now);
-        let down =
+        let down_reason =
             (change.state == NodeState::Down).then(|| change.reason.clone().unwrap_or_default());
-        let reason = down.clone().unwrap_or_else(|| RESTARTED.to_owned());
-        for info in self.cx.directory.set_health(&change.node, down) {
+        // Members are lost when their node goes down, or when a later incarnation replaces theirs.
+        // So if a node that is not down has lost any, its agent has restarted.
+        let loss_reason = down_reason.clone().unwrap_or_else(|| RESTARTED.to_owned());
+        let lost_members = self.cx.directory.set_health(&change.node, down_reason);
+        for info in lost_members {
             if self.cx.directory.takes_part(&self.cx.node.name, &info.run) {
-                let text = format!("run {}: {} was lost: {reason}", info.run, info.name);
+                let text = format!("run {}: {} was lost: {loss_reason}", info.run, info.name);
                 self.cx.outputs.push_back(Output::Event {
                     kind: "member_lost",
                     text,
@@ -34,8 +36,9 @@ impl Averaging {
                 .directory
                 .takes_part(&change.node.name, &attached.member.spec.run)
         };
-        let ban = ban.filter(|_| self.members.values().any(shares_a_run));
-        self.cx.log_ban(&change.node, Cut::Flapping, ban);
+        // The ban holds in any case, but is logged only if it concerns a member here.
+        let ban_to_log = ban.filter(|_| self.members.values().any(shares_a_run));
+        self.cx.log_ban(&change.node, Cut::Flapping, ban_to_log);
         self.settle();
     }
 
@@ -63,28 +66,19 @@ impl Averaging {
         self.settle();
     }
 
-    /// Takes the result of [`Output::MeasureLink`] in bytes a second, or `None` if it failed.
-    pub fn link_measured(&mut self, now: Moment, rate: Option<u64>) {
-        self.set_time(now);
-        self.cx.link_estimator.measured(now, rate);
-        self.repeat_requests();
-        self.settle();
-    }
-
     /// Whether a node has members, and all of them are clients, which accept no connections.
     pub fn is_client(&self, node: &NodeName) -> bool {
         let mut infos = self.cx.directory.infos_of(node).peekable();
         infos.peek().is_some() && infos.all(|info| info.role == MemberRole::Client)
     }
 
-    /// Acts on what has changed in the directory, and has this node's link measured if that is due.
-    pub(super) fn review_links(&mut self) {
-        self.cx.bans.expire(self.cx.now);
-        let was_measuring = self.cx.link_estimator.is_measuring();
-        self.cx.check_measurement();
+    /// Wakes the members and matchmakers of each run that has changed since the last call. Returns
+    /// whether the cuts of any member here have changed.
+    pub(super) fn review_directory(&mut self) -> bool {
         let mut changes = std::mem::take(&mut self.cx.directory.changes);
-        if self.reviewed != self.cx.health_version() {
-            self.reviewed = self.cx.health_version();
+        // A change to a node's health or to a ban may concern any run.
+        if self.reviewed_health_version != self.cx.health_version() {
+            self.reviewed_health_version = self.cx.health_version();
             let runs = self.members.runs().chain(self.matchmakers.keys());
             changes.extend(runs.map(|run| (run.clone(), Change::Membership)));
         }
@@ -98,12 +92,7 @@ impl Averaging {
         if cuts_changed {
             self.cx.outputs.push_back(Output::AnnouncementChanged);
         }
-        if self.measuring_members > 0 {
-            self.measure_if_due();
-        }
-        if cuts_changed || was_measuring != self.cx.link_estimator.is_measuring() {
-            self.repeat_requests();
-        }
+        cuts_changed
     }
 
     /// Updates this agent's members of a run after its membership changed. Returns whether their
@@ -120,8 +109,12 @@ impl Averaging {
             let Some(Attached { member, step }) = self.members.by_serial(serial) else {
                 continue;
             };
-            if !member.saw_all && member.spec.target.is_some_and(|target| newcomers >= target) {
-                member.saw_all = true;
+            // Once enough members for a full group have attached, any that are missing later have
+            // left. The group request says so, and the matchmaker need not wait for them.
+            let full_group_size = member.spec.target;
+            let have_all_attached = full_group_size.is_some_and(|size| newcomers >= size);
+            if have_all_attached && !member.saw_all_attach {
+                member.saw_all_attach = true;
                 if let Some(step) = step {
                     step.request_changed(self.cx.now);
                 }
@@ -134,34 +127,5 @@ impl Averaging {
             self.step_scheduler.wake(serial);
         }
         cuts_changed
-    }
-
-    fn measure_if_due(&mut self) {
-        let is_urgent = |attached: &Attached| attached.step.as_ref().is_some_and(Step::is_urgent);
-        if self.members.values().any(is_urgent) {
-            return;
-        }
-        // A training member may first have a state to load, which would distort the measurement.
-        let is_settled = |Attached { member, step }: &&Attached| {
-            let has_stepped = step.is_some() || member.grouped.is_some();
-            let has_its_state = has_stepped && !member.follows();
-            !member.trains() || has_its_state
-        };
-        let settled = self.members.values().filter(is_settled);
-        let specs = settled.map(|attached| &attached.member.spec);
-        let unmeasured = specs.filter(|spec| spec.needs_measurement());
-        for run in unmeasured.map(|spec| &spec.run).collect::<BTreeSet<_>>() {
-            self.cx.measure_if_due(run);
-        }
-    }
-
-    /// Makes every searching step send its request again at once.
-    fn repeat_requests(&mut self) {
-        for Attached { member, step } in self.members.values_mut() {
-            if let Some(step) = step {
-                step.request_changed(self.cx.now);
-                self.step_scheduler.wake(member.id.serial);
-            }
-        }
     }
 }
