@@ -128,6 +128,7 @@ impl Admission {
         };
         Cbor.write(stream, &ours).await?;
         let theirs = read_hello(&read_bytes(stream, MAX_HANDSHAKE).await?);
+        // A peer with this agent's own instance id is this agent, which has dialled itself.
         let instance = |hello: &Hello| hello.agent.as_ref().map(|agent| agent.instance);
         if theirs
             .as_ref()

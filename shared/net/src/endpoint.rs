@@ -1,5 +1,23 @@
 //! An agent's handle on the network: starts the background tasks, and makes calls. Opening channels
 //! is in `routes`.
+//!
+//! [`Endpoint`] is meant as in networking libraries: this agent's end of all its connections. It is
+//! unrelated to the *endpoint* that users see, which is a port for an HTTP API or a store.
+//!
+//! The *swarm* is libp2p's object for a set of connections and the protocols on them. Ours carries
+//! calls and gossip, and one task, the `Driver`, owns it. Each arrow here is a queue:
+//!
+//! ```text
+//! Endpoint -- commands ------------> Driver -- events ----> Inbox
+//! Acceptor -- libp2p connections --> Driver
+//! Relays   -- circuits ------------> Acceptor
+//!                                    Pool ---- channels --> Inbox
+//! ```
+//!
+//! The `Acceptor` takes every incoming connection, and gives those that are lanes to the `Pool`.
+//! After TLS, each connection goes through `Admission`, the handshake that checks the peer's
+//! certificates and then asks the agent's [`Gate`] whether to let it in. For a libp2p connection,
+//! the `Upgrader` runs both steps.
 
 use std::collections::{BTreeMap, HashMap};
 use std::io;
@@ -42,7 +60,9 @@ pub struct Inbox {
 pub struct Endpoint {
     /// The queue to the task that owns the libp2p swarm.
     pub(crate) commands: mpsc::Sender<Command>,
+    /// The lanes, which carry channels.
     pub(crate) pool: Arc<Pool>,
+    /// Turns a raw stream into an admitted libp2p connection.
     pub(crate) upgrader: Upgrader,
     /// For each node, the permits that enforce `MAX_CALLS`.
     call_slots: Arc<Mutex<HashMap<NodeName, Arc<Semaphore>>>>,
@@ -69,21 +89,22 @@ impl Endpoint {
         let (circuit_sender, circuits) = mpsc::channel(QUEUE_CAPACITY);
         let (upgrade_sender, upgrades) = mpsc::channel(QUEUE_CAPACITY);
 
-        let id = admission.credential.key.public().to_peer_id();
-        let classes = [Handle::current(), bulk].map(|runtime| {
-            let relays = Relays::start(id, &runtime, circuit_sender.clone());
+        let peer_id = admission.credential.key.public().to_peer_id();
+        // Each lane class, control and then bulk, has its own runtime and its own relay swarm.
+        let runtimes_and_relays = [Handle::current(), bulk].map(|runtime| {
+            let relays = Relays::start(peer_id, &runtime, circuit_sender.clone());
             (runtime, relays)
         });
         let connector = LaneConnector::new(admission.clone())?;
-        let pool = Arc::new(Pool::new(connector, classes, channel_sender));
+        let pool = Arc::new(Pool::new(connector, runtimes_and_relays, channel_sender));
         let upgrader = Upgrader::new(admission)?;
         let acceptor = Acceptor {
             pool: pool.clone(),
             upgrader: upgrader.clone(),
-            swarm: upgrade_sender.clone(),
+            upgrade_sender: upgrade_sender.clone(),
         };
         let driver = Driver::new(
-            id,
+            peer_id,
             upgrader.clone(),
             upgrade_sender,
             upgrades,
@@ -118,7 +139,10 @@ impl Endpoint {
         outcome
     }
 
-    /// Calls a node that is already connected. A `timeout` over 10 seconds counts as 10.
+    /// Calls a node that is already connected.
+    ///
+    /// `timeout` includes the wait for a free call slot. Once the call is sent, libp2p also ends it
+    /// after `swarm::CALL_TIMEOUT`, however long `timeout` is.
     pub async fn call(
         &self,
         node: &NodeName,
@@ -127,6 +151,7 @@ impl Endpoint {
     ) -> Result<Reply, CallError> {
         let (sender, result) = oneshot::channel();
         let calling = async {
+            // The failure detector's calls take no slot, so that they never wait behind others.
             let slot = match call {
                 Call::Heartbeat { .. } | Call::Pulse { .. } | Call::Leaving => None,
                 _ => self.call_slots(node).acquire_owned().await.ok(),

@@ -27,8 +27,8 @@ const TLS_HANDSHAKE: u8 = 0x16;
 pub(crate) struct Acceptor {
     pub pool: Arc<Pool>,
     pub upgrader: Upgrader,
-    /// Hands libp2p connections to the swarm, which runs their handshakes.
-    pub swarm: mpsc::Sender<Upgrading>,
+    /// The queue that hands libp2p connections to the swarm's task, which runs their handshakes.
+    pub upgrade_sender: mpsc::Sender<Upgrading>,
 }
 
 impl Acceptor {
@@ -72,7 +72,7 @@ impl Acceptor {
                     drop(slot);
                     upgraded
                 };
-                self.swarm.send(upgrade.boxed()).await.ok();
+                self.upgrade_sender.send(upgrade.boxed()).await.ok();
             }
             None => {}
         }

@@ -28,6 +28,7 @@ use crate::transport::{
 };
 use crate::{ConnectError, Peer};
 
+/// libp2p's own limit on a call or a Kademlia lookup. A caller's timeout can only be shorter.
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// Facts that are larger than this are not gossiped. They spread by heartbeats and reconciliation
 /// instead.

@@ -1,5 +1,6 @@
 //! Our libp2p transport: a raw stream, then TLS, admission and yamux. Admission is part of the
-//! upgrade, so a non-member never reaches any behaviour.
+//! *upgrade*, libp2p's word for those steps, so a non-member never reaches any *behaviour*, its word
+//! for a protocol such as gossip.
 
 use std::collections::HashMap;
 use std::io;
@@ -32,6 +33,7 @@ pub(crate) const IDLE_CONNECTION_TIMEOUT: Duration = Duration::from_secs(60);
 /// peer id.
 pub(crate) type Admitted = Arc<Mutex<HashMap<PeerId, Arc<Peer>>>>;
 type Upgraded = Result<(PeerId, StreamMuxerBox), ConnectError>;
+/// A connection whose handshakes are yet to finish.
 pub(crate) type Upgrading = BoxFuture<'static, Upgraded>;
 
 pub(crate) fn multiaddr(address: SocketAddr) -> Multiaddr {
