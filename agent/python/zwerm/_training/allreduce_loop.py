@@ -19,17 +19,17 @@ from zwerm._training import history
 from zwerm._training.catching_up import CatchingUp, Loaded
 from zwerm._training.checkpoints import CheckpointKind
 from zwerm._training.components import Components
-from zwerm._training.exchange import Ending, Exchange, StopCondition
+from zwerm._training.exchange import Ending, Exchange, Pending, StopCondition
 from zwerm._training.leader import Leader
 from zwerm._training.modes.base import GradientConsumer
 from zwerm._training.options import Checkpointing, Policy
 from zwerm._training.outliers import NOT_FINITE, report_left_out
-from zwerm._training.participant import Participant
 from zwerm._training.replica import Replica, RoundOutcome
 from zwerm._training.rounds import Lineage, Round, RoundMetadata
+from zwerm._training.state_publisher import StatePublisher
 
 
-class AllReduceLoop(Participant):
+class AllReduceLoop(StatePublisher):
     """Runs each optimizer step, and the round, catch-up or checkpoint that it needs."""
 
     def __init__(
@@ -45,16 +45,18 @@ class AllReduceLoop(Participant):
             components.ranks, replica, make_leader, policy, checkpointing, run
         )
         self.callbacks: list[Callable[[int], object]] = []
+        """Each is called with the round's number, after a round or a catch-up."""
         self._components = components
         self._policy = policy
         # A weak reference, so that a dropped optimizer is freed and leaves at once.
         self._catching_up = CatchingUp(weakref.proxy(self), components.inner)
-        self._stop: StopCondition | None = None
+        self._should_stop: StopCondition | None = None
         """Set while the member is closing: says when to stop waiting for a round."""
         self._was_not_finite = False
         """True if work was dropped as not finite, and the others are yet to be told."""
-        self._is_fresh = True
-        """True until the first step on a state that has no local progress."""
+        self._needs_start_check = True
+        """True until the first step on a state that has no local progress. See
+        ``check_start``."""
         self._round_from_peer = 0
         """Until the first step: the round of the state that a peer supplied."""
 
@@ -69,7 +71,7 @@ class AllReduceLoop(Participant):
 
     def last_round(self, has_work: bool, stop: StopCondition) -> None:
         """Tries one round, or catches up, after the script has finished training."""
-        self._stop = stop
+        self._should_stop = stop
         with self._without_gradients():
             if ending := self._run_round(is_forced=has_work):
                 self._catch_up(ending)
@@ -77,11 +79,16 @@ class AllReduceLoop(Participant):
     def synchronize_state(self) -> None:
         """Loads the run's newest state if needed, and offers a snapshot to joiners."""
         is_current = self.from_leader(Leader.is_current)
-        if not is_current and self._catching_up.load(is_start=True) is Loaded.STATE:
+        if (
+            not is_current
+            and self._catching_up.load(is_start_state=True) is Loaded.STATE
+        ):
             self._round_from_peer = self.replica.round
         else:
-            self.offer_snapshot(is_start=True)
-        self._is_fresh = not self.from_leader(lambda leader: leader.timer.samples)
+            self.offer_snapshot(is_start_state=True)
+        self._needs_start_check = not self.from_leader(
+            lambda leader: leader.timer.samples
+        )
         self.on_leader(lambda leader: leader.checkpoints.restart_interval())
 
     def restore(self, saved: Any) -> None:
@@ -94,7 +101,7 @@ class AllReduceLoop(Participant):
             is_older = position["round"] < self._round_from_peer
             if is_older and not run_status.has_unshared_rounds:
                 return
-            self.is_from_script = True
+            self.is_state_from_script = True
         with interrupts_deferred():
             self.replica.restore(saved)
             self.declare_state()
@@ -109,13 +116,13 @@ class AllReduceLoop(Participant):
         the run's work, so the run's weights are restored. Returns whether the current
         gradients are still usable.
         """
-        is_fresh = self._is_fresh
-        self._is_fresh = False
+        needs_check = self._needs_start_check
+        self._needs_start_check = False
         self._round_from_peer = 0
         start: Any = self.leader.start_snapshot if self.ranks.is_leader else None
         if self.ranks.is_leader:
             self.leader.start_snapshot = None
-        if not is_fresh:
+        if not needs_check:
             return True
         self.replica.mode.rebase()
         self.replica.buffers.rebase()
@@ -229,6 +236,7 @@ class AllReduceLoop(Participant):
         the others, it still gives snapshots to joiners and writes checkpoints.
         """
         self._pin_staging()
+        # Staging returns the fields of `RoundMetadata` that describe the contribution.
         fields = self.replica.stage()
         if not self.ranks.from_leader(lambda: math.isfinite(fields["norm"])):
             self._discard()
@@ -238,11 +246,11 @@ class AllReduceLoop(Participant):
         # Only the leader has an exchange, which its first poll makes.
         exchanges: list[Exchange] = []
 
-        def poll(leader: Leader) -> tuple[Round | Ending | None, bool, bool]:
+        def poll(leader: Leader) -> tuple[Round | Ending | Pending, bool, bool]:
             if not exchanges:
                 meta = replace(self._base_metadata(leader, is_forced), **fields)
                 exchanges.append(
-                    Exchange(leader.session, meta, self.timeout, self._stop)
+                    Exchange(leader.session, meta, self.timeout, self._should_stop)
                 )
             ending = exchanges[0].poll()
             run_status = exchanges[0].run_status
@@ -255,7 +263,7 @@ class AllReduceLoop(Participant):
         try:
             while True:
                 ending, is_snapshot_wanted, is_checkpoint_due = self.from_leader(poll)
-                if ending is not None:
+                if not isinstance(ending, Pending):
                     break
                 if is_snapshot_wanted:
                     self.offer_snapshot()
@@ -263,7 +271,7 @@ class AllReduceLoop(Participant):
                     self.checkpoint(CheckpointKind.PERIODIC)
         except BaseException:
             for exchange in exchanges:
-                exchange.give_up()
+                exchange.leave_unresolved()
             raise
         if isinstance(ending, Round):
             return self._apply(ending)
@@ -275,7 +283,7 @@ class AllReduceLoop(Participant):
 
     def _base_metadata(self, leader: Leader, is_forced: bool) -> RoundMetadata:
         timer = leader.timer
-        is_idle = self._stop is not None and not timer.samples
+        is_idle = self._should_stop is not None and not timer.samples
         return RoundMetadata(
             closing=is_idle,
             base=self.replica.attempt,
@@ -295,7 +303,7 @@ class AllReduceLoop(Participant):
             outcome = self.replica.apply(committed, means)
             self.declare_state()
             self._was_not_finite = False
-            self.is_from_script = False
+            self.is_state_from_script = False
             if self._is_outlier(outcome):
                 self._discard()
             if not outcome.outliers:
@@ -324,6 +332,7 @@ class AllReduceLoop(Participant):
         )
 
     def _discard(self) -> None:
+        """Drops the member's work since the last round."""
         self.replica.discard()
         self.on_leader(lambda leader: leader.timer.restart(keep=False))
 
@@ -337,7 +346,7 @@ class AllReduceLoop(Participant):
         """Loads the run's state from a peer. Returns whether one was loaded."""
         # If the member drifted by its own rounding, it would drift again in a replay.
         is_rounding = ending is Ending.DRIFTED and self.replica.mode.can_drift
-        loaded = self._catching_up.load(is_start=False, replays=not is_rounding)
+        loaded = self._catching_up.load(is_start_state=False, replays=not is_rounding)
         if loaded is Loaded.STATE and is_rounding:
             self._catching_up.record_drift()
         self._continue_after(loaded)
@@ -348,7 +357,9 @@ class AllReduceLoop(Participant):
 
     def _repair(self) -> Loaded:
         """Reloads only the parameters, for a member that drifts in every round."""
-        loaded = self._catching_up.load(is_start=False, replays=False, may_repair=True)
+        loaded = self._catching_up.load(
+            is_start_state=False, replays=False, may_repair=True
+        )
         self._continue_after(loaded)
         return loaded
 

@@ -19,9 +19,9 @@ from zwerm._training import history
 from zwerm._training.checkpoints import CheckpointKind
 from zwerm._training.leader import Leader
 from zwerm._training.outage import NO_PROGRESS_SECONDS
-from zwerm._training.participant import Participant
 from zwerm._training.rounds import Round
 from zwerm._training.state_fetch import FetchedState, StateFetch
+from zwerm._training.state_publisher import StatePublisher
 from zwerm.errors import InvalidArgument, Timeout
 
 _MAX_DRIFTS = 3
@@ -43,12 +43,13 @@ class Loaded(Enum):
 class CatchingUp:
     """Fetches a peer's snapshot, and installs it in the member's replica."""
 
-    def __init__(self, member: Participant, inner: Optimizer) -> None:
+    def __init__(self, member: StatePublisher, inner: Optimizer) -> None:
         self._member = member
         self._inner = inner
         self._drifts: deque[int] = deque(maxlen=_MAX_DRIFTS)
         """The rounds of the latest drifts."""
         self.always_drifts = False
+        """Whether drifts are so frequent that only the parameters are reloaded."""
         self.refused_since: float | None = None
         """Since when the matchmaker has refused the member, with no donor in reach."""
 
@@ -70,13 +71,14 @@ class CatchingUp:
         time.sleep(_RETRY_SECONDS)
 
     def load(
-        self, is_start: bool, replays: bool = True, may_repair: bool = False
+        self, is_start_state: bool, replays: bool = True, may_repair: bool = False
     ) -> Loaded:
         """Fetches the run's newest state, and installs it if a peer was ahead.
 
-        ``is_start`` means that the member has not stepped yet. With ``replays``, the
-        others keep training meanwhile, and their rounds are replayed. With
-        ``may_repair``, only the parameters are loaded if nothing else differs.
+        ``is_start_state`` means that the member has not stepped yet, and will start
+        from what is loaded. With ``replays``, the others keep training meanwhile, and
+        their rounds are replayed. With ``may_repair``, only the parameters are loaded
+        if nothing else differs.
         """
         member = self._member
         # Only the leader has a fetch. On the other ranks the list stays empty.
@@ -102,15 +104,15 @@ class CatchingUp:
                 member.on_leader(_stop_following)
             elif rounds:
                 member.declare_state()
-                if is_start:
-                    member.offer_snapshot(is_start)
+                if is_start_state:
+                    member.offer_snapshot(is_start_state)
             elif fetched and fetched.fd is not None:
                 # A script may change the parameters between steps, as a clamp does, so
                 # they need not be as they were when the donors took their digest.
                 declared = fetched.state["zwerm"]["declared"]
                 member.leader.session.declare(member.lineage(declared))
-                if is_start:
-                    member.leader.offer_file(fetched.fd, is_start)
+                if is_start_state:
+                    member.leader.offer_file(fetched.fd, is_start_state)
             return loaded or Loaded.NOTHING
         except BaseException:
             member.on_leader(_stop_following)
@@ -141,7 +143,8 @@ class CatchingUp:
             member.on_leader(
                 lambda leader: leader.timer.reset_after_catch_up(member.replica.round)
             )
-            member.is_from_script = False
+            member.is_state_from_script = False
+        # Only the agents' checkpoints include the weights that are not trained.
         is_agent_checkpoint = state and "frozen_weights" in state["zwerm"]
         resumes_unasked = member.fixed_fields["resumes"] == "unfinished"
         if is_agent_checkpoint and resumes_unasked and not member.has_stepped:
@@ -168,7 +171,7 @@ class CatchingUp:
         if not replica.round:
             return
         run_status = member.from_leader(lambda leader: leader.await_status())
-        if member.is_from_script:
+        if member.is_state_from_script:
             history.check_belongs(member.run, replica.position, run_status)
         if run_status.has_unshared_rounds:
             member.checkpoint(CheckpointKind.SET_ASIDE)
@@ -193,4 +196,5 @@ class CatchingUp:
 
 
 def _stop_following(leader: Leader) -> None:
+    """Tells the agent that the member is no longer catching up."""
     leader.session.declare(replace(leader.session.lineage, follows=False))

@@ -12,13 +12,13 @@ from collections.abc import Callable
 from enum import Enum, auto
 from functools import partial
 
-from zwerm._connection import Message
 from zwerm._training.allreduce_loop import AllReduceLoop
 from zwerm._training.checkpoints import CheckpointKind
-from zwerm._training.exchange import is_stranded
+from zwerm._training.exchange import awaits_unjoined_members
 from zwerm._training.leader import Leader
 from zwerm._training.outage import NO_PROGRESS_SECONDS
 from zwerm._training.run_status import RunStatus
+from zwerm._training.step_status import StepStatus
 from zwerm.errors import Error, Timeout
 
 _POLL_SECONDS = 0.05
@@ -49,9 +49,10 @@ class Closing:
         self, loop: AllReduceLoop, waits: bool, is_blocked: Callable[[], bool]
     ) -> None:
         self._loop = loop
-        self._waits = waits
+        self._waits_for_all = waits
         self._is_blocked = is_blocked
         self._is_stranded = False
+        """Whether the member has waited too long for members that have not joined."""
         self._has_followed = False
         """Whether the member has tried a round at weight 0."""
         self._has_checkpointed = False
@@ -92,28 +93,30 @@ class Closing:
         run_status = leader.await_status(fresh=True)
         if has_work:
             return _Next.SHARE
-        if run_status.working and not self._waits:
+        if run_status.working and not self._waits_for_all:
             return _Next.LEAVE
         # Only a group in which nobody had work proves that the other members have
         # finished. Without one, they may just be unreachable.
-        has_met = self._has_followed and session.was_empty and not run_status.working
-        have_all_finished = has_met or run_status.has_ended
+        has_met_idle_group = (
+            self._has_followed and session.was_empty and not run_status.working
+        )
+        have_all_finished = has_met_idle_group or run_status.has_ended
         if have_all_finished and run_status.is_current:
             return _Next.END
         self._has_followed = True
         session.was_empty = False
         return _Next.FOLLOW
 
-    def _should_stop_waiting(self, step: Message, run_status: RunStatus) -> bool:
+    def _should_stop_waiting(self, step: StepStatus, run_status: RunStatus) -> bool:
         """Returns whether to give up on the round that is waiting for a group."""
-        if not self._is_stranded and is_stranded(step):
+        if not self._is_stranded and awaits_unjoined_members(step):
             self._is_stranded = step["wait"]["seconds"] > _STRANDED_SECONDS
             if self._is_stranded:
                 return True
         is_late = step["wait"]["seconds"] > _STRANDED_SECONDS
-        if is_late and step["wait"]["kind"] == "quorum" and not self._waits:
+        if is_late and step["wait"]["kind"] == "quorum" and not self._waits_for_all:
             raise Timeout(f"it was waiting for {step['wait']['text']}")
-        leaves_others_working = bool(run_status.working) and not self._waits
+        leaves_others_working = bool(run_status.working) and not self._waits_for_all
         is_over = run_status.has_ended or leaves_others_working
         is_done_following = self._has_followed and is_over
         return self._is_blocked() or is_done_following

@@ -10,20 +10,21 @@ from collections.abc import Callable
 from dataclasses import replace
 from enum import Enum, auto
 
-from zwerm._connection import Message
 from zwerm._training.layout import hint_for_mismatch
 from zwerm._training.outage import NO_PROGRESS_SECONDS, Outage
 from zwerm._training.rounds import Round, RoundMetadata
 from zwerm._training.run_status import RunStatus
 from zwerm._training.session import TrainingSession
+from zwerm._training.step_status import StepStatus
 from zwerm.control import error_of
 from zwerm.errors import AgentUnavailable, Timeout
 
 _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 1.0
+"""How long past the timeout a step that could not be cancelled may still finish."""
 _WARN_AFTER_SECONDS = 30.0
 
-StopCondition = Callable[[Message, RunStatus], bool]
+StopCondition = Callable[[StepStatus, RunStatus], bool]
 """Decides from the step's status and the run's whether to stop waiting."""
 
 
@@ -38,11 +39,17 @@ class Ending(Enum):
     """This member is at the run's round, but its parameters differ."""
 
 
-def conclude(session: TrainingSession) -> Round | Ending | None:
-    """Clears the session's finished step, and returns what it led to.
+class Pending(Enum):
+    """Why a round has no result yet, so that it must be polled again."""
 
-    ``None`` means that the step failed, and should be retried.
-    """
+    WAITING = auto()
+    """The step is under way, or the agent cannot be reached."""
+    RETRYING = auto()
+    """The step failed, and a new step must take its place."""
+
+
+def conclude(session: TrainingSession) -> Round | Ending | Pending:
+    """Clears the session's finished step, and returns what it led to."""
     assert session.step is not None
     outcome = session.step["outcome"]
     session.step = None
@@ -61,11 +68,15 @@ def conclude(session: TrainingSession) -> Round | Ending | None:
         "behind": Ending.BEHIND,
         "drifted": Ending.DRIFTED,
     }
-    return endings.get(kind)
+    return endings.get(kind, Pending.RETRYING)
 
 
-def is_stranded(step: Message) -> bool:
-    """Returns whether the step waits for members that have not joined the run."""
+def awaits_unjoined_members(step: StepStatus) -> bool:
+    """Returns whether the step waits for members that have not joined the run.
+
+    ``waiting_for`` names only members that have joined. So if it is empty and there is
+    still no group, the missing members are ones that the run does not have yet.
+    """
     return step["stage"] == "looking_for_group" and not step["waiting_for"]
 
 
@@ -82,11 +93,12 @@ class Exchange:
         timeout: float | None,
         stop: StopCondition | None = None,
     ) -> None:
-        self._stop = stop
+        self._should_stop = stop
+        """Given only while the member is closing."""
         self._session = session
         self._metadata = meta
         self._weight = meta.samples
-        self._gather = meta.encode()
+        self._encoded_metadata = meta.encode()
         self._timeout = timeout
         self._began = time.monotonic()
         self._outage = Outage()
@@ -97,76 +109,93 @@ class Exchange:
         self.run_status = RunStatus()
         """The run's status at the last poll. Empty unless the step is waiting."""
 
-    def poll(self) -> Round | Ending | None:
-        """Advances the round briefly. Returns ``None`` if it must be called again."""
+    def poll(self) -> Round | Ending | Pending:
+        """Advances the round briefly. Call it again while the result is ``Pending``."""
         self.run_status = RunStatus()
         try:
-            ending = self._advance()
+            result = self._advance()
             self._outage.error = None
         except AgentUnavailable as error:
             self._outage.record(error)
-            ending = None
-        if ending is None:
+            result = Pending.WAITING
+        if isinstance(result, Pending):
             self._check_deadline()
-        return ending
+        return result
 
-    def give_up(self) -> None:
-        """Abandons the round, which the other members may still commit."""
+    def leave_unresolved(self) -> None:
+        """Drops the step, if there is one, without learning its outcome.
+
+        The others may still commit the round, so the member declares itself unsure.
+        """
         if self._session.step:
             self._session.declare_unsure()
 
-    def _advance(self) -> Round | Ending | None:
-        """Starts or triggers the step if needed, and waits briefly for its outcome.
-
-        After a failed step it returns ``None``, and the next call starts a new step.
-        """
+    def _advance(self) -> Round | Ending | Pending:
+        """Starts or triggers the step if needed, and waits briefly for its outcome."""
         session = self._session
         if session.step is None:
-            session.begin(self._weight, self._gather, self._time_left())
+            session.begin(self._weight, self._encoded_metadata, self._time_left())
         elif not session.step["loaded"]:
-            session.trigger(self._weight, self._gather, self._time_left())
+            session.trigger(self._weight, self._encoded_metadata, self._time_left())
         step = session.wait(_POLL_SECONDS)
         if not (outcome := step["outcome"]):
             self.run_status = run_status = session.run_status()
             self._is_wait_expected = self._may_wait_long(step, run_status)
-            self._warn_if_stranded(step)
-            if self._stop and self._stop(step, run_status) and session.cancel():
+            self._warn_if_waiting_long(step)
+            if (
+                self._should_stop
+                and self._should_stop(step, run_status)
+                and session.cancel()
+            ):
                 session.abandon()
                 session.was_empty = False
                 return Ending.SKIPPED
-            return None
-        ending = conclude(session)
+            return Pending.WAITING
+        result = conclude(session)
         fault = outcome.get("fault", {})
         if fault.get("kind") == "not_finite" and fault["member"] == session.member.name:
+            # The retry leaves this member's tensors out, and tells the others why.
             self._weight = 0
-            self._gather = replace(self._metadata, samples=0, not_finite=True).encode()
-        may_retry = (
-            self._timeout is not None or self._is_wait_expected or not step["loaded"]
-        )
+            self._encoded_metadata = replace(
+                self._metadata, samples=0, not_finite=True
+            ).encode()
+        # The agent times a step out when it makes no progress. That is no error if the
+        # script set its own limit, which `_check_deadline` enforces, or if the wait has
+        # a known reason, or if the step ran out while the member was still computing.
+        has_own_limit = self._timeout is not None
+        may_retry = has_own_limit or self._is_wait_expected or not step["loaded"]
         if outcome["kind"] == "timed_out" and not may_retry:
             raise error_of(outcome)
-        return ending
+        return result
 
     def _time_left(self) -> float | None:
         if self._timeout is None:
             return None
         return max(0.0, self._began + self._timeout - time.monotonic())
 
-    def _may_wait_long(self, step: Message, run_status: RunStatus) -> bool:
+    def _may_wait_long(self, step: StepStatus, run_status: RunStatus) -> bool:
         """Returns whether the step is in one of the waits that may rightly be long."""
         # This lasts until a partition heals.
         awaits_quorum = step["wait"]["kind"] == "quorum"
         # A joiner has its own time limit.
         awaits_joiner = bool(run_status.joiners)
         # A closing member waits for as long as the others train.
-        awaits_end = bool(self._stop and step["waiting_for"])
+        awaits_end = bool(self._should_stop and step["waiting_for"])
         return awaits_quorum or awaits_joiner or awaits_end
 
-    def _warn_if_stranded(self, step: Message) -> None:
+    def _warn_if_waiting_long(self, step: StepStatus) -> None:
         """Warns once about a wait that may never end."""
         wait = step["wait"]
-        is_long = is_stranded(step) or wait["kind"] == "quorum" or self._stop
-        if is_long and wait["seconds"] > _WARN_AFTER_SECONDS and not self._has_warned:
+        may_never_end = (
+            awaits_unjoined_members(step)
+            or wait["kind"] == "quorum"
+            or self._should_stop
+        )
+        if (
+            may_never_end
+            and wait["seconds"] > _WARN_AFTER_SECONDS
+            and not self._has_warned
+        ):
             self._has_warned = True
             text = (
                 f"{step['member']} is waiting in run {step['run']!r} for {wait['text']}"
@@ -185,20 +214,21 @@ class Exchange:
                 else overdue >= 0
             )
             if is_outage_too_long:
-                self.give_up()
+                self.leave_unresolved()
                 raise self._outage.error
         if overdue < 0:
             return
-        wait = (session.step or {}).get("wait") or {"text": "a group"}
+        wait = (session.step and session.step["wait"]) or {"text": "a group"}
         try:
-            in_time = session.step is None or session.cancel()
+            is_cancelled = session.step is None or session.cancel()
         except AgentUnavailable:
-            in_time = False
-        if in_time:
+            is_cancelled = False
+        if is_cancelled:
+            # No round can include the step now, so the member need not become unsure.
             session.abandon()
         elif overdue < _GRACE_SECONDS:
             return
-        self.give_up()
+        self.leave_unresolved()
         name = session.member.name
         awaited = wait["text"]
         raise Timeout(f"{name} timed out after {timeout:g}s, waiting for {awaited}")

@@ -50,7 +50,7 @@ class Leader:
         self.checkpoints = checkpoints
         self.session = session
         self.timer = timer
-        self._members = self._min_members = min_members
+        self._member_count = self._min_members = min_members
         self._reporter = Reporter()
         self.former_run = (0, False)
         """The last round of an earlier run of this name, and whether that run ended."""
@@ -80,9 +80,10 @@ class Leader:
         run_status = self.report(samples, loss)
         if not session.lineage.round and run_status.reached is not None:
             self.former_run = run_status.reached
-        self._members = max(self._min_members, run_status.members)
-        step = session.step or {}
-        ending = conclude(session) if step.get("outcome") else None
+        self._member_count = max(self._min_members, run_status.members)
+        # A step that was begun early may have ended while the member computed.
+        step = session.step
+        ending = conclude(session) if step and step["outcome"] else None
         if ending is Ending.SKIPPED:
             timer.restart(keep=True)
             return StepPlan(snapshot_wanted=run_status.snapshot_wanted)
@@ -91,10 +92,9 @@ class Leader:
         if session.step is None and run_status.relation == "behind":
             return StepPlan(ending=Ending.BEHIND)
         is_forced = run_status.round_requested
-        are_others_waiting = (
-            timer.joined_mid_period and step.get("stage") == "awaiting_trigger"
-        )
-        is_due = is_forced or are_others_waiting or timer.is_due(self._members)
+        has_group = step is not None and step["stage"] == "awaiting_trigger"
+        are_others_waiting = timer.joined_mid_period and has_group
+        is_due = is_forced or are_others_waiting or timer.is_due(self._member_count)
         drift = Ending.DRIFTED if ending is Ending.DRIFTED else None
         checkpoint = not drift and self.checkpoints.is_due(run_status)
         return StepPlan(
@@ -117,15 +117,15 @@ class Leader:
         session = self.session
         timer = self.timer
         is_round_near = timer.joined_mid_period or timer.is_due(
-            self._members, steps_ahead=1
+            self._member_count, steps_ahead=1
         )
-        is_free = session.step is None and not session.member.closed
-        if is_round_near and is_free and not self._reporter.is_backing_off():
+        can_begin = session.step is None and not session.member.closed
+        if is_round_near and can_begin and not self._reporter.is_backing_off():
             with suppress(AgentUnavailable):
                 session.begin()
         timer.mark_compute_start()
 
-    def offer_snapshot(self, state: Any, is_start: bool) -> None:
+    def offer_snapshot(self, state: Any, is_start_state: bool) -> None:
         """Hands the agent a snapshot for joiners.
 
         If the snapshot cannot be made, its error is offered instead, and the joiner
@@ -139,13 +139,13 @@ class Leader:
             warnings.warn(text, RuntimeWarning, stacklevel=2)
             fd = snapshot.write({"error": text})
         try:
-            self.offer_file(fd, is_start)
+            self.offer_file(fd, is_start_state)
         finally:
             os.close(fd)
 
-    def offer_file(self, fd: int, is_start: bool) -> None:
-        """Offers a snapshot's file. With ``is_start``, keeps it as the start too."""
-        if is_start:
+    def offer_file(self, fd: int, is_start_state: bool) -> None:
+        """Offers a snapshot's file. A start state is kept as ``start_snapshot`` too."""
+        if is_start_state:
             self.start_snapshot = snapshot.read(fd)
         with suppress(AgentUnavailable):
             self.session.send("offer", fds=[fd])

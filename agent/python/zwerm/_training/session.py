@@ -4,18 +4,23 @@ Any call may raise ``AgentUnavailable``, and can then be made again.
 
 A round is ``begin``, then ``trigger`` if it was begun early, then ``wait`` until it has
 an outcome. ``declare`` tells the agent which state the member holds.
+
+There are two ways to end a step early. ``cancel`` asks the agent, and learns whether
+that was in time to keep the member out of the round. ``abandon`` waits for no answer.
+If the round may have been committed all the same, ``declare_unsure`` says so.
 """
 
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from zwerm._connection import ANSWER_LIMIT_SECONDS, AgentGone, Message
 from zwerm._member import Member
 from zwerm._training.rounds import Lineage
 from zwerm._training.run_status import RunStatus
 from zwerm._training.staging import StagingBuffers
+from zwerm._training.step_status import StepStatus
 from zwerm.errors import AgentUnavailable, Error
 
 _MIN_ANSWER_SECONDS = 2.0
@@ -35,7 +40,7 @@ class TrainingSession:
         self.member = Member(path, {**request, "lineage": lineage.message()}, staging)
         self.staging = staging
         self.lineage = lineage
-        self.step: Message | None = None
+        self.step: StepStatus | None = None
         """The status of the step that has begun, until its outcome is handled."""
         self.was_empty = False
         """True if the last step found a group in which nobody had anything to add."""
@@ -47,7 +52,7 @@ class TrainingSession:
             if timeout is None
             else max(timeout, _MIN_ANSWER_SECONDS)
         )
-        self._limit = min(limit, ANSWER_LIMIT_SECONDS)
+        self._answer_limit = min(limit, ANSWER_LIMIT_SECONDS)
 
     def declare(self, lineage: Lineage) -> None:
         """Tells the agent which state the member holds, now or once it is reachable."""
@@ -96,11 +101,12 @@ class TrainingSession:
     def begin(
         self,
         weight: float | None = None,
-        gather: bytes = b"",
+        metadata: bytes = b"",
         time_left: float | None = None,
     ) -> None:
         """Starts a step. Without a ``weight`` it only finds a group, until ``trigger``.
 
+        ``metadata`` is an encoded ``RoundMetadata``, which the whole group receives.
         ``time_left`` is only shown in the console: the caller keeps its own deadline.
         """
         self._update_agent()
@@ -108,17 +114,19 @@ class TrainingSession:
         options = {
             "weight": self._expected_weight if weight is None else weight,
             "require_trigger": weight is None,
-            "gather": list(gather),
+            "gather": list(metadata),
             "trainer_timeout": time_left,
         }
         self.member.number_next_step()
         try:
-            self.step = self.member.start(options, self._limit)
+            self.step = cast(
+                "StepStatus", self.member.start(options, self._answer_limit)
+            )
         except BaseException:
             self.member.abandon()
             raise
 
-    def trigger(self, weight: float, gather: bytes, time_left: float | None) -> None:
+    def trigger(self, weight: float, metadata: bytes, time_left: float | None) -> None:
         """Lets a step that was begun early read the staging buffers and exchange them.
 
         A weight that an operator has set is kept, unless ``weight`` is 0.
@@ -135,11 +143,11 @@ class TrainingSession:
                 if not self.ask_step("status")["outcome"]:
                     raise
         self.ask_step(
-            "trigger", loaded=True, gather=list(gather), trainer_timeout=time_left
+            "trigger", loaded=True, gather=list(metadata), trainer_timeout=time_left
         )
         self._expected_weight = weight or self._expected_weight
 
-    def wait(self, seconds: float) -> Message:
+    def wait(self, seconds: float) -> StepStatus:
         """Waits up to ``seconds`` for the step to end, and returns its status."""
         return self.ask_step("wait", owner=False, limit=seconds)
 
@@ -155,7 +163,7 @@ class TrainingSession:
         if step and not step["outcome"]:
             self.member.abandon()
 
-    def ask_step(self, kind: str, **fields: Any) -> Message:
+    def ask_step(self, kind: str, **fields: Any) -> StepStatus:
         """Sends a request about the current step, and returns the step's new status."""
         step = self.step
         assert step is not None
@@ -164,11 +172,11 @@ class TrainingSession:
         if self._is_from_lost_agent(step["id"]):
             return self._end_with_agent(step)
         request = {"type": kind, "step": step["id"], **fields}
-        status: Message = self._ask(request, step["id"])["step"]
+        status: StepStatus = self._ask(request, step["id"])["step"]
         self.step = status
         return status
 
-    def _end_with_agent(self, step: Message) -> Message:
+    def _end_with_agent(self, step: StepStatus) -> StepStatus:
         """Derives the outcome of a step whose agent died, from the status record."""
         record = self.staging.status_record()
         kind = "outcome_unknown" if record.mean_is_complete else "lost"
@@ -182,28 +190,28 @@ class TrainingSession:
     def _update_agent(self) -> None:
         """Reattaches, ends an abandoned step and declares the lineage, as needed."""
         self.member.try_to_reattach()
-        self.member.await_abandoned_step(self._limit)
+        self.member.await_abandoned_step(self._answer_limit)
         if not self._is_lineage_declared:
             self.send("declare", lineage=self.lineage.message())
             self._is_lineage_declared = True
 
-    def _is_from_lost_agent(self, given_id: str) -> bool:
+    def _is_from_lost_agent(self, agent_given_id: str) -> bool:
         member = self.member
-        return member.has_lost_agent() or not member.is_with_agent_of(given_id)
+        return member.has_lost_agent() or not member.is_with_agent_of(agent_given_id)
 
     def _ask(
         self,
         request: Message,
-        given_id: str,
+        agent_given_id: str,
         fds: Sequence[int] = (),
         received_fds: list[int] | None = None,
     ) -> Message:
         """Sends a request. An error from a replaced agent becomes ``AgentGone``."""
         try:
-            return self.member.agent.ask(request, self._limit, fds, received_fds)
+            return self.member.agent.ask(request, self._answer_limit, fds, received_fds)
         except AgentUnavailable:
             raise
         except Error:
-            if self._is_from_lost_agent(given_id):
+            if self._is_from_lost_agent(agent_given_id):
                 raise AgentGone(f"lost the agent at {self.member.agent.path}") from None
             raise

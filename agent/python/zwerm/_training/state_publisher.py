@@ -10,6 +10,7 @@ import secrets
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 from zwerm._training.checkpoints import CheckpointKind
@@ -22,12 +23,19 @@ from zwerm._training.rounds import Lineage
 T = TypeVar("T")
 
 
-class Participant:
-    """A member's replica on all ranks, together with the leader that reports it.
+class StatePublisher:
+    """Holds a member's replica, and tells the run about it through the leader rank.
 
     Making one joins the run: the first rank calls ``make_leader``, which attaches to
-    the agent.
+    the agent. ``AllReduceLoop`` extends this class with steps and rounds.
+
+    There are two ways to reach the leader. ``from_leader`` is a collective: all ranks
+    wait for the result. ``on_leader`` sends nothing, and the other ranks go straight
+    on.
     """
+
+    leader: Leader
+    """Exists only on the leader rank, where ``_join_run`` sets it."""
 
     def __init__(
         self,
@@ -49,18 +57,21 @@ class Participant:
         }
         """The lineage's fields that never change. ``life`` identifies this process."""
         self.has_stepped = False
-        self.is_from_script = False
-        """True from when the script loads a checkpoint until the next round."""
+        """Whether the script has taken an optimizer step, in ``AllReduceLoop.step``."""
+        self.is_state_from_script = False
+        """The state is a checkpoint that the script loaded, so it may be of another
+        run. ``AllReduceLoop.restore`` sets this. A round or a catch-up clears it."""
         self._is_closing = False
         lineage = self.lineage(replica.digest())
+        self.name = ranks.from_leader(partial(self._join_run, make_leader, lineage))
 
-        def join_run() -> str:
-            self.leader = make_leader(lineage)
-            """Set only on the leader rank."""
-            replica.set_staging(self.leader.session.staging.inputs)
-            return self.leader.session.member.name
-
-        self.name = ranks.from_leader(join_run)
+    def _join_run(
+        self, make_leader: Callable[[Lineage], Leader], lineage: Lineage
+    ) -> str:
+        """Attaches the leader rank to the agent, and returns the member's name."""
+        self.leader = make_leader(lineage)
+        self.replica.set_staging(self.leader.session.staging.inputs)
+        return self.leader.session.member.name
 
     def from_leader(self, call: Callable[[Leader], T]) -> T:
         """Runs ``call`` on the leader, and gives all ranks its result or its error."""
@@ -93,11 +104,15 @@ class Participant:
         state = self.replica.save_with_frozen()
         self.from_leader(lambda leader: leader.checkpoints.write(state, kind))
 
-    def offer_snapshot(self, is_start: bool = False) -> None:
-        """Hands the agent a snapshot of the shared state, for joiners."""
+    def offer_snapshot(self, is_start_state: bool = False) -> None:
+        """Hands the agent a snapshot of the shared state, for joiners.
+
+        ``is_start_state`` means that the next step must start from this state. The
+        leader then keeps the snapshot, for ``AllReduceLoop.check_start``.
+        """
         self.from_leader(lambda leader: leader.session.staging.preallocate())
         state = self.replica.save(with_local=False)
-        self.from_leader(lambda leader: leader.offer_snapshot(state, is_start))
+        self.from_leader(lambda leader: leader.offer_snapshot(state, is_start_state))
 
     def lineage(self, digest: int | None) -> Lineage:
         """Returns what identifies the replica's state, whose checksum is ``digest``."""
