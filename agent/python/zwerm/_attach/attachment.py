@@ -15,8 +15,8 @@ Callback = TypeVar("Callback", bound=Callable[..., object])
 class Attachment:
     """A proxy for the ``Optimizer``, which is made only when training begins.
 
-    Until then the counts are 0 and ``members`` is empty. The optimizer's attributes
-    that this class does not define raise ``AttributeError``.
+    Until then the counts are 0, ``members`` is empty, and the optimizer's other
+    attributes raise ``AttributeError``. From then on, all its public attributes work.
     """
 
     def __init__(self, member: TrainerMember) -> None:

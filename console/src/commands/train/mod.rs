@@ -55,7 +55,7 @@ pub struct Forget {
 }
 
 impl Forget {
-    /// After a yes, has every node that is up delete what it keeps of the run.
+    /// Asks for confirmation, and then tells every node that is up to delete its data of the run.
     async fn run(self, global: &GlobalOptions, session: &mut Session) -> Result<()> {
         let run = &self.run;
         let checkpoints = session.cluster_state.checkpoints();

@@ -10,6 +10,7 @@ pub(super) const MAX_MEMBERS: usize = 1_024;
 pub struct Config {
     /// A step with no deadline fails after this long without progress.
     pub patience: Duration,
-    /// How long after the last member attached a run's first round waits for vacant vertices.
+    /// How long a run's first round waits for vacant vertices to be filled. The time counts from
+    /// when the latest member attached.
     pub assembly: Duration,
 }
