@@ -39,12 +39,13 @@ class Checkpoints:
         self, session: TrainingSession, every: Checkpointing, replica: Replica
     ) -> None:
         self.every = every
+        """The script's checkpoint options: how often to write, and when to resume."""
         self._session = session
         self._replica = replica
         self._last_time = time.monotonic()
         self._last_round = 0
         self._preallocation: Future[int | None] | None = None
-        self._size = 0
+        self._last_bytes = 0
         """The bytes of the last checkpoint."""
 
     def restart_interval(self) -> None:
@@ -58,16 +59,16 @@ class Checkpoints:
         When a timed interval ends, this first starts to preallocate the file, and
         returns true only once that has finished.
         """
-        number = self._session.lineage.round
+        round_number = self._session.lineage.round
         every = self.every
-        if run_status.checkpoint_wanted and number:
+        if run_status.checkpoint_wanted and round_number:
             return True
         # The member may have caught up with a run that was rolled back.
-        self._last_round = min(self._last_round, number)
-        if not run_status.gives_checkpoints or number <= self._last_round:
+        self._last_round = min(self._last_round, round_number)
+        if not run_status.gives_checkpoints or round_number <= self._last_round:
             return False
         if every.rounds is not None:
-            return number // every.rounds > self._last_round // every.rounds
+            return round_number // every.rounds > self._last_round // every.rounds
         if every.seconds is None or time.monotonic() - self._last_time < every.seconds:
             return False
         return self._is_file_ready()
@@ -84,7 +85,7 @@ class Checkpoints:
         except (Error, OSError, MemoryError) as error:
             return self._report_failure(error)
         try:
-            self._size = os.fstat(fd).st_size
+            self._last_bytes = os.fstat(fd).st_size
             session.send(
                 "checkpoint",
                 fds=[fd],
@@ -112,7 +113,7 @@ class Checkpoints:
         if self._preallocation is None and threading.main_thread().is_alive():
             pool = ThreadPoolExecutor(1, thread_name_prefix="zwerm")
             self._preallocation = pool.submit(
-                snapshot.reserve, self._size or self._replica.estimate_bytes()
+                snapshot.reserve, self._last_bytes or self._replica.estimate_bytes()
             )
             pool.shutdown(wait=False)
         return self._preallocation is None or self._preallocation.done()

@@ -35,23 +35,23 @@ class RoundTimer:
         """Like ``samples``, but including steps whose gradients were unusable."""
         self._sample_quota: float | None = None
         """This member's part of the target batch size."""
-        self._period = cadence.seconds
+        self._period_seconds = cadence.seconds
         """A timed period's seconds: at least one step of the slowest member."""
-        self._began: float | None = None
+        self._period_began: float | None = None
         """When the current period began."""
         self._computing_since: float | None = None
-        self._durations: deque[float] = deque(maxlen=5)
+        self._step_durations: deque[float] = deque(maxlen=5)
 
     @property
     def step_seconds(self) -> float | None:
         """The median compute time of the last few steps."""
-        return statistics.median(self._durations) if self._durations else None
+        return statistics.median(self._step_durations) if self._step_durations else None
 
     def count_step(self, samples: float, usable: bool) -> None:
         now = time.monotonic()
         if self._computing_since is not None:
-            self._durations.append(now - self._computing_since)
-        self._began = now if self._began is None else self._began
+            self._step_durations.append(now - self._computing_since)
+        self._period_began = now if self._period_began is None else self._period_began
         self.steps += 1
         self.lifetime_steps += 1
         self.batch = samples
@@ -79,14 +79,16 @@ class RoundTimer:
                 else self._sample_quota
             )
             return self._samples_seen + steps_ahead * self.batch >= quota
-        elapsed = 0.0 if self._began is None else time.monotonic() - self._began
+        elapsed = (
+            0.0 if self._period_began is None else time.monotonic() - self._period_began
+        )
         ahead = (steps_ahead + 1) * (self.step_seconds or 0.0)
-        return elapsed + ahead > (self._period or 0.0)
+        return elapsed + ahead > (self._period_seconds or 0.0)
 
     def restart(self, keep: bool) -> None:
         """Starts a new period. With ``keep``, the work so far counts for its round."""
         self.steps = 0
-        self._began = time.monotonic()
+        self._period_began = time.monotonic()
         if not keep:
             self.samples = 0.0
             self.batches = 0
@@ -97,7 +99,7 @@ class RoundTimer:
         self.restart(keep=False)
         self.joined_mid_period = round_number > 0
         self._sample_quota = None
-        self._began = None
+        self._period_began = None
         self._computing_since = None
 
     def save(self, with_local: bool) -> dict[str, Any]:
@@ -113,7 +115,7 @@ class RoundTimer:
         self.steps, self.samples = saved.get("period", (self.steps, self.samples))
         self.batches = self.steps if self.samples else 0
         self._samples_seen = self.samples
-        self._began = None
+        self._period_began = None
         if "period" in saved:
             # A checkpoint gives the place in the period, even after a catch-up.
             self.joined_mid_period = saved.get("hurries", False)
@@ -125,7 +127,7 @@ class RoundTimer:
         metadata = last.metadata
         if self._cadence.seconds is not None:
             slowest = max(meta.seconds or 0.0 for meta in metadata.values())
-            self._period = max(self._cadence.seconds, slowest)
+            self._period_seconds = max(self._cadence.seconds, slowest)
         if self._cadence.samples is not None and name in metadata:
             wanted = self._cadence.samples if counted else last.missing_samples
             allotted = allot_steps(wanted, list(metadata.values()))
@@ -138,8 +140,8 @@ def allot_steps(samples: float, metadata: list[RoundMetadata]) -> list[int]:
 
     It bisects on the duration, in which each member takes as many steps as it can.
     """
-    known = all(meta.seconds for meta in metadata)
-    seconds = [(meta.seconds or 1.0) if known else 1.0 for meta in metadata]
+    are_all_timed = all(meta.seconds for meta in metadata)
+    seconds = [(meta.seconds or 1.0) if are_all_timed else 1.0 for meta in metadata]
 
     def steps(duration: float) -> list[int]:
         return [max(1, math.floor(duration / each)) for each in seconds]

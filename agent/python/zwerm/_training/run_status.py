@@ -36,9 +36,12 @@ class RunStatus:
     """This member is the one to write checkpoints, and its agent is ready for one."""
 
     download: Message = field(default_factory=dict)
-    """The progress of this member's download of a snapshot, if one is under way."""
+    """The progress of this member's download of a snapshot, if one is under way.
+    ``StateFetch`` reads it."""
     final_checkpoint: Message = field(default_factory=dict)
-    """How many copies of the final checkpoint exist, once the run is ending."""
+    """How many copies of the final checkpoint exist, once the run is ending: ``copies``
+    are stored and ``copies_due`` are not yet. It also has ``is_writing``, and any
+    ``trouble``."""
 
     @classmethod
     def from_reply(cls, reply: Message) -> "RunStatus":

@@ -61,13 +61,15 @@ class StateFetch:
     ) -> None:
         self._session = session
         self._replays = replays
-        self._limit = NO_PROGRESS_SECONDS if timeout is None else timeout
+        self._stall_limit = NO_PROGRESS_SECONDS if timeout is None else timeout
         self._began = self._last_progress = time.monotonic()
         self._download: Message = {}
-        self._most_bytes = 0
+        """The agent's last report on the download: the ``bytes`` so far, their
+        ``total``, the donors that it may be ``from``, and any ``trouble``."""
+        self._most_bytes_downloaded = 0
         self._outage = Outage()
         self._damaged_snapshots = 0
-        self._has_refreshed = False
+        self._has_fresh_status = False
         self._has_download_ended = False
         self._mean_bytes = sum(mean.nbytes for mean in session.staging.means)
         self.fetched = FetchedState(None, None, [])
@@ -88,7 +90,7 @@ class StateFetch:
             self._outage.error = None
         except AgentUnavailable as error:
             self._outage.record(error)
-        if time.monotonic() - self._last_progress > self._limit:
+        if time.monotonic() - self._last_progress > self._stall_limit:
             raise self._outage.error or self._timeout_error()
         return False
 
@@ -100,16 +102,16 @@ class StateFetch:
 
     def _fetch(self) -> None:
         """Asks the agent how far the download is, and reads the snapshot at its end."""
-        if not self._has_refreshed:
+        if not self._has_fresh_status:
             # Agents announce ordinary rounds with a delay, so the local agent may not
             # know of the newest round yet.
             self._session.run_status(fresh=True)
-            self._has_refreshed = True
+            self._has_fresh_status = True
         received_fds: list[int] = []
         run_status = self._session.send("fetch", received_fds=received_fds)
         self._download = run_status.download
-        if received_fds or self._download.get("bytes", 0) > self._most_bytes:
-            self._most_bytes = self._download.get("bytes", 0)
+        if received_fds or self._download.get("bytes", 0) > self._most_bytes_downloaded:
+            self._most_bytes_downloaded = self._download.get("bytes", 0)
             self._last_progress = time.monotonic()
         if received_fds:
             self.fetched.fd = received_fds[0]
@@ -135,6 +137,8 @@ class StateFetch:
             and not step["outcome"]
             and step["stage"] == "looking_for_group"
         ):
+            # The snapshot is here, so there is no need to follow a round that has not
+            # begun.
             session.cancel()
         if step["outcome"] and isinstance(ending := conclude(session), Round):
             rounds.append((ending, [mean.clone() for mean in session.staging.means]))
@@ -146,9 +150,9 @@ class StateFetch:
         """
         count = len(self.fetched.rounds)
         total = self._download.get("total") or 0
-        awaited = 2 * total - self._download.get("bytes", 0)
-        awaited += self._session.staging.unallocated_bytes()
-        spare = _host_memory.available() + count * self._mean_bytes - awaited
+        yet_to_allocate = 2 * total - self._download.get("bytes", 0)
+        yet_to_allocate += self._session.staging.unallocated_bytes()
+        spare = _host_memory.available() + count * self._mean_bytes - yet_to_allocate
         return count < _MAX_ROUNDS and (count + 1) * self._mean_bytes <= spare // 4
 
     def _validate(self) -> bool:
@@ -166,6 +170,8 @@ class StateFetch:
             for committed, means in fetched.rounds
             if committed.number > zwerm_state["round"]
         ]
+        # Each round must start from the result of the one before, and the first from
+        # the snapshot.
         bases = [
             zwerm_state["attempt"],
             *(committed.attempt for committed, _ in fetched.rounds),
@@ -177,6 +183,7 @@ class StateFetch:
             if committed.reference.base != base
         ]
         if gaps:
+            # The rounds from the last gap on may still fit the next snapshot.
             del fetched.rounds[: gaps[-1]]
         elif digest(_shared_tensors(zwerm_state)) == zwerm_state["digest"]:
             return True
@@ -196,7 +203,7 @@ class StateFetch:
         trouble = self._download.get("trouble")
         name = self._session.member.name
         return Timeout(
-            f"{name} could not catch up: it waited {self._limit:g}s "
+            f"{name} could not catch up: it waited {self._stall_limit:g}s "
             f"for {awaited}" + (f"; {trouble}" if trouble else ""),
             "a member gives its state only within its optimizer's step()",
         )
