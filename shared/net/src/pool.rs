@@ -148,11 +148,11 @@ impl Pool {
     }
 
     pub fn runtime(&self, class: LaneClass) -> &Handle {
-        &self.of(class).0
+        &self.runtime_and_relays(class).0
     }
 
     pub fn relays(&self, class: LaneClass) -> &Relays {
-        &self.of(class).1
+        &self.runtime_and_relays(class).1
     }
 
     /// Opens a channel on an idle lane. `new_lane` is awaited only if there is none.
@@ -233,7 +233,7 @@ impl Pool {
         receiver
     }
 
-    fn of(&self, class: LaneClass) -> &(Handle, Relays) {
+    fn runtime_and_relays(&self, class: LaneClass) -> &(Handle, Relays) {
         match class {
             LaneClass::Control => &self.control,
             LaneClass::Bulk => &self.bulk,

@@ -28,7 +28,8 @@ const FALLBACK_DELAY: Duration = Duration::from_secs(1);
 /// The time allowed for a TCP connection. It is long enough for the kernel to retransmit a SYN
 /// once.
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(2_500);
-const CALL_TIMEOUT: Duration = Duration::from_secs(6);
+/// The time allowed for the call that asks a node to dial back.
+const DIAL_BACK_TIMEOUT: Duration = Duration::from_secs(6);
 
 /// A way to get a new lane to a node.
 #[derive(Clone, Debug)]
@@ -173,9 +174,10 @@ impl Endpoint {
         node: &NodeName,
         class: LaneClass,
     ) -> Result<(Lane, Arc<Peer>), ConnectError> {
+        // This ends only in failure. On success the lane arrives first, and wins the `select!`.
         let asking = async {
             let cause = match self
-                .call(node, Call::DialBack { class }, CALL_TIMEOUT)
+                .call(node, Call::DialBack { class }, DIAL_BACK_TIMEOUT)
                 .await
             {
                 Ok(Reply::Done) => {

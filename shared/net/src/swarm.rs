@@ -28,7 +28,7 @@ use crate::transport::{
 };
 use crate::{ConnectError, Peer};
 
-/// libp2p's own limit on a call or a Kademlia lookup. A caller's timeout can only be shorter.
+/// libp2p's own limit on a call or a Kademlia lookup, even if a caller's timeout is longer.
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// Facts that are larger than this are not gossiped. They spread by heartbeats and reconciliation
 /// instead.
@@ -152,13 +152,15 @@ pub(crate) struct Driver {
     /// What admission learnt about each peer.
     admitted: Admitted,
     /// Hands connections that were opened through a relay to the swarm.
-    incoming: mpsc::Sender<Upgrading>,
+    upgrade_sender: mpsc::Sender<Upgrading>,
     /// The callers that wait for an adopted connection to be established.
-    adopted: Vec<(PeerId, oneshot::Sender<Arc<Peer>>)>,
+    adoption_waiters: Vec<(PeerId, oneshot::Sender<Arc<Peer>>)>,
+    /// The libp2p id of each node that has a connection.
     connected: HashMap<NodeName, PeerId>,
     connections: HashMap<ConnectionId, Arc<Peer>>,
     /// The callers that wait for a dial.
-    dials: HashMap<ConnectionId, oneshot::Sender<Result<Arc<Peer>, ConnectError>>>,
+    dial_waiters: HashMap<ConnectionId, oneshot::Sender<Result<Arc<Peer>, ConnectError>>>,
+    /// The calls that have been sent, and have no reply yet.
     calls: HashMap<OutboundRequestId, PendingCall>,
     /// For making `Responder`s. It is weak, so that the task ends when the endpoint is dropped.
     commands: mpsc::WeakSender<Command>,
@@ -168,22 +170,22 @@ impl Driver {
     pub fn new(
         id: PeerId,
         upgrader: Upgrader,
-        incoming: mpsc::Sender<Upgrading>,
-        queue: mpsc::Receiver<Upgrading>,
+        upgrade_sender: mpsc::Sender<Upgrading>,
+        upgrades: mpsc::Receiver<Upgrading>,
         commands: mpsc::WeakSender<Command>,
     ) -> io::Result<Self> {
         let admitted = upgrader.admitted.clone();
-        let transport = Transport::new(Some(upgrader), queue);
+        let transport = Transport::new(Some(upgrader), upgrades);
         let config = swarm::Config::with_tokio_executor()
             .with_idle_connection_timeout(IDLE_CONNECTION_TIMEOUT);
         Ok(Self {
             swarm: Swarm::new(transport.boxed(), Behaviour::new(id)?, id, config),
             admitted,
-            incoming,
-            adopted: Vec::new(),
+            upgrade_sender,
+            adoption_waiters: Vec::new(),
             connected: HashMap::new(),
             connections: HashMap::new(),
-            dials: HashMap::new(),
+            dial_waiters: HashMap::new(),
             calls: HashMap::new(),
             commands,
         })
@@ -222,7 +224,7 @@ impl Driver {
                 let connection = options.connection_id();
                 match self.swarm.dial(options) {
                     Ok(()) => {
-                        self.dials.insert(connection, result);
+                        self.dial_waiters.insert(connection, result);
                     }
                     Err(error) => {
                         result.send(Err(dial_error(error))).ok();
@@ -231,8 +233,8 @@ impl Driver {
             }
             Command::Adopt(id, muxer, result) => {
                 let upgrade = futures::future::ok((id, muxer)).boxed();
-                if self.incoming.try_send(upgrade).is_ok() {
-                    self.adopted.push((id, result));
+                if self.upgrade_sender.try_send(upgrade).is_ok() {
+                    self.adoption_waiters.push((id, result));
                 }
             }
             Command::Call(node, call, pending) => match self.connected.get(&node) {
@@ -294,7 +296,7 @@ impl Driver {
                 error,
                 ..
             } => {
-                self.dials
+                self.dial_waiters
                     .remove(&connection_id)?
                     .send(Err(dial_error(error)))
                     .ok();
@@ -307,6 +309,7 @@ impl Driver {
                 propagation_source,
             })) => {
                 let facts: Option<Facts> = Cbor.decode(&message.data).ok();
+                // `Ignore` keeps gossipsub from forwarding facts that every node was sent already.
                 let verdict = match &facts {
                     Some(facts) if facts.sent_to_all => gossipsub::MessageAcceptance::Ignore,
                     _ => gossipsub::MessageAcceptance::Accept,
@@ -326,13 +329,17 @@ impl Driver {
         for (&old, earlier) in &self.connections {
             // A connection to an earlier process of that agent may not have noticed its death.
             let is_stale = instance(earlier) != instance(&peer);
+            // Only a direct connection has `ends`, and it replaces one through a relay.
             let is_superseded_relay = earlier.ends.is_none() && peer.ends.is_some();
             let is_same_peer = earlier.identity.key == peer.identity.key;
             if is_same_peer && (is_stale || is_superseded_relay) {
                 self.swarm.close_connection(old);
             }
         }
-        for (_, result) in self.adopted.extract_if(.., |(adopted, _)| *adopted == id) {
+        for (_, result) in self
+            .adoption_waiters
+            .extract_if(.., |(adopted, _)| *adopted == id)
+        {
             result.send(peer.clone()).ok();
         }
         self.connections.insert(connection, peer.clone());
@@ -343,7 +350,7 @@ impl Driver {
                 .kademlia
                 .add_address(&id, multiaddr(address));
         }
-        if let Some(result) = self.dials.remove(&connection) {
+        if let Some(result) = self.dial_waiters.remove(&connection) {
             result.send(Ok(peer.clone())).ok();
         }
         Some(peer)

@@ -1,6 +1,6 @@
 //! Our libp2p transport: a raw stream, then TLS, admission and yamux. Admission is part of the
-//! *upgrade*, libp2p's word for those steps, so a non-member never reaches any *behaviour*, its word
-//! for a protocol such as gossip.
+//! *upgrade*, libp2p's word for those steps, so a non-member never reaches any *behaviour*, its
+//! word for a protocol such as gossip.
 
 use std::collections::HashMap;
 use std::io;

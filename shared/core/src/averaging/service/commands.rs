@@ -27,19 +27,19 @@ impl Averaging {
         }
         self.set_time(now);
         let cx = &mut self.cx;
-        let taken: BTreeSet<_> = cx
+        let taken_names: BTreeSet<_> = cx
             .directory
             .live(&spec.run)
             .map(|info| &info.name)
             .collect();
-        let free = |name: &MemberName| !taken.contains(name);
-        let former = spec
+        let is_free = |name: &MemberName| !taken_names.contains(name);
+        let former_name = spec
             .resume
             .name
             .clone()
             .filter(|name| name.node() == cx.node.name);
         let numbered = (1..=u16::MAX).map(|number| MemberName::nth(&cx.node.name, number));
-        let name = former.into_iter().chain(numbered).find(free);
+        let name = former_name.into_iter().chain(numbered).find(is_free);
         let name = name.ok_or(Rejection::TooManyMembers)?;
         let sequence = cx
             .directory
@@ -52,6 +52,7 @@ impl Averaging {
             serial: cx.serial(),
         };
         if spec.bytes() >= MIN_MEASURED_BYTES {
+            // The last measurement of the link may be out of date by now.
             cx.link_estimator.doubt(now);
         }
         let lineage = spec.lineage.clone();
@@ -60,8 +61,8 @@ impl Averaging {
             if live.clone().count() >= MAX_GROUP {
                 return Err(Rejection::RunIsFull);
             }
-            let earlier = live.filter_map(|info| Some(info.lineage.as_ref()?.seniority));
-            own.seniority = earlier.max().unwrap_or(0).saturating_add(1);
+            let seniorities = live.filter_map(|info| Some(info.lineage.as_ref()?.seniority));
+            own.seniority = seniorities.max().unwrap_or(0).saturating_add(1);
             own.voter = None;
         }
         let mut member = Member::new(id, name, spec, sequence);
@@ -153,7 +154,7 @@ impl Averaging {
         self.set_time(now);
         let (member, step) = self.running(id)?;
         step.trigger(now, has_tensors);
-        self.steered(member);
+        self.note_steered(member);
         self.settle();
         Ok(())
     }
@@ -168,7 +169,7 @@ impl Averaging {
         self.set_time(now);
         let (member, step) = self.running(id)?;
         step.change(now, change)?;
-        self.steered(member);
+        self.note_steered(member);
         self.settle();
         Ok(())
     }
@@ -184,6 +185,7 @@ impl Averaging {
     ) -> Result<bool, Rejection> {
         self.set_time(now);
         match self.running(id) {
+            // It is too late to cancel: on this step's report, its peers may commit the round.
             Ok((_, step)) if step.has_reported() => {}
             Ok((member, _)) => {
                 let (kind, what_happened) = match scope {
@@ -218,7 +220,7 @@ impl Averaging {
             Some(step) => step.trigger(now, false),
             None => attached.member.requested = true,
         }
-        self.steered(id.clone());
+        self.note_steered(id.clone());
         self.settle();
         Ok(())
     }
@@ -245,7 +247,7 @@ impl Averaging {
     }
 
     /// Wakes a step that was changed, and tells the driver of the change.
-    fn steered(&mut self, member: MemberId) {
+    fn note_steered(&mut self, member: MemberId) {
         if let Some(step) = self
             .members
             .get(&member)
@@ -260,7 +262,8 @@ impl Averaging {
         }
     }
 
-    /// Ends a member's step, if it has one, as cancelled.
+    /// Ends a member's step, if it has one, as cancelled. Unlike [`Self::cancel`], this does not
+    /// check whether it is too late.
     fn abandon(&mut self, id: &MemberId, kind: FaultKind, what_happened: &str) {
         if id.node != self.cx.node {
             return;

@@ -64,12 +64,14 @@ impl Averaging {
                 }
             }
             Message::AskProxy(request) => self.consider_proxy(&request),
+            // This node is the report's hub, and passes it on.
             Message::Report(report) if report.via.as_ref() == Some(&self.cx.node) => {
                 let to = report.node.clone();
                 if report.from.member.node == *from && to.name != self.cx.node.name {
                     self.cx.send(&to, Message::Report(report));
                 }
             }
+            // The report is for this node, and comes from its hub or else from its author.
             Message::Report(report)
                 if report.via.as_ref().unwrap_or(&report.from.member.node) == from =>
             {
@@ -98,7 +100,7 @@ impl Averaging {
                 continue;
             }
             let ticket = recipient.ticket_on(&report.node);
-            let record = self.recall(&ticket, report);
+            let record = self.logged_outcome(&ticket, report);
             // One member's reply with the outcome is enough, unless the asker has given up on that
             // member.
             if let Some(record) = record
@@ -134,7 +136,7 @@ impl Averaging {
     }
 
     /// How the report's attempt ended for the member with that ticket, if this agent remembers it.
-    fn recall(&self, ticket: &Ticket, report: &Report) -> Option<AttemptRecord> {
+    fn logged_outcome(&self, ticket: &Ticket, report: &Report) -> Option<AttemptRecord> {
         let attempt_log = match self.members.get(&ticket.member) {
             Some(attached) => &attached.member.attempt_log,
             None => {
