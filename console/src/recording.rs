@@ -37,7 +37,7 @@ struct Header {
 /// A line after the header: a time, and at most one of the other fields. Indexing a file sets the
 /// type parameters to `IgnoredAny`, which skips the contents.
 #[derive(Serialize, Deserialize)]
-struct Entry<State = ClusterState, Change = Patch, Logged = Event> {
+struct RecordedLine<State = ClusterState, Change = Patch, Logged = Event> {
     /// Since the recording began.
     at: Duration,
     #[serde(rename = "picture", skip_serializing_if = "Option::is_none")]
@@ -51,7 +51,7 @@ struct Entry<State = ClusterState, Change = Patch, Logged = Event> {
     lost: Option<String>,
 }
 
-impl Entry {
+impl RecordedLine {
     fn into_incoming(self) -> Option<Incoming> {
         let lost = |text| Incoming::Lost(FailureKind::Unreachable.because(text));
         (self.cluster_state.map(Incoming::ClusterState))
@@ -86,7 +86,7 @@ impl Recorder {
 
     /// Appends what arrived at the time `at`. The results of commands are not recorded.
     pub fn add(&mut self, at: Duration, incoming: Incoming) -> std::io::Result<()> {
-        let mut entry: Entry = Entry {
+        let mut entry: RecordedLine = RecordedLine {
             at,
             cluster_state: None,
             patch: None,
@@ -153,7 +153,7 @@ pub struct Player {
     keyframes: Vec<Keyframe>,
     event_batches: Vec<EventBatch>,
     /// An entry that has been read, and whose time has not come yet.
-    next: Option<Entry>,
+    next: Option<RecordedLine>,
 }
 
 impl Player {
@@ -182,7 +182,7 @@ impl Player {
         }
         player.began_unix_ms = header.unix_ms;
         while let Some((position, entry)) =
-            player.read::<Entry<IgnoredAny, IgnoredAny, IgnoredAny>>()?
+            player.read::<RecordedLine<IgnoredAny, IgnoredAny, IgnoredAny>>()?
         {
             let at = player.length.max(entry.at);
             player.length = at;
@@ -273,7 +273,7 @@ impl Player {
         let mut events = Vec::new();
         for position in positions.into_iter().rev() {
             self.jump(position)?;
-            if let Some((_, entry)) = self.read::<Entry>()? {
+            if let Some((_, entry)) = self.read::<RecordedLine>()? {
                 events.extend(entry.events.unwrap_or_default());
             }
         }

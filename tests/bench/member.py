@@ -148,11 +148,11 @@ def main() -> None:
         mean = (rank + sum(neighbours(rank))) / 3
     system = kind(rank, torch.zeros(size // 4), place)
     for line in sys.stdin:
-        order, turn = line.split()
-        if order == "fill":
+        command, turn = line.split()
+        if command == "fill":
             system.tensor.fill_(rank + int(turn))
             answer(None)
-        elif order == "average":
+        elif command == "average":
             answer(timed(system.average))
         else:
             low, high = map(float, system.tensor.aminmax())

@@ -48,8 +48,8 @@ class Peer(speeds.Transformers):
         """With the output layer rounded as a head rounds it."""
         base, output = self.model.model, self.model.lm_head.weight
         if is_int8:
-            steps = output.abs().amax(1, keepdim=True) / 127
-            output = (output / steps).round() * steps
+            scales = output.abs().amax(1, keepdim=True) / 127
+            output = (output / scales).round() * scales
         states = base.norm(blocks(base.embed_tokens(self.text)))
         losses = (
             torch.nn.functional.cross_entropy(own[:-1] @ output.T, ids[1:]).item()

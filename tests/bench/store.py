@@ -17,15 +17,17 @@ SECONDS = 0.5
 TURNS = 15
 WAITERS = 1000
 SERVER = """
-import sys, stores
-server = stores.torch_server()
+import sys
+from stores import clients
+server = clients.torch_server()
 print(server.port, flush=True)
 sys.stdin.read()
 """
 CLIENT = """
-import json, sys, time, stores
+import json, sys, time
 from functools import cache
-connect = cache(stores.torch_client)
+from stores import clients
+connect = cache(clients.torch_client)
 for port, call, start, end in map(json.loads, sys.stdin):
     client = connect(port)
     client.set("id", "x" * 128)

@@ -91,9 +91,9 @@ class Team:
             sys.exit(f"error: {self.name} cannot be timed")
         return self.round()
 
-    def _all(self, order: str) -> list[Any]:
+    def _all(self, command: str) -> list[Any]:
         for member in self._members:
-            print(order, self._turn, file=member.stdin, flush=True)
+            print(command, self._turn, file=member.stdin, flush=True)
         return [self._reply(member) for member in self._members]
 
     def _reply(self, member: subprocess.Popen[str]) -> Any:

@@ -15,7 +15,7 @@ CUTS = ("node cut off", "cut one way", "split in two")
 
 class FaultInjector:
     def __init__(self, hosts, rng):
-        self._hosts, self._dice = hosts, rng
+        self._hosts, self._rng = hosts, rng
         self._whole_since = 0.0
 
     def may_excuse(self, began):
@@ -27,7 +27,7 @@ class FaultInjector:
 
     def inject(self, training, serving):
         """Injects a random fault and repairs it. Returns its kind and description."""
-        hosts, rng = self._hosts, self._dice
+        hosts, rng = self._hosts, self._rng
         kind = rng.choice(KILLS + FREEZES + CUTS)
         number = 2 if "two" in kind else 1
         # A frozen worker is ended by its agent, so that spares n0 too.

@@ -39,7 +39,7 @@ pub mod topic {
     /// A list of training's `Curve`.
     pub const CURVES: &str = "training.curves";
     /// A list of sharing's `RunInfo`.
-    pub const SHARING_MEMBERS: &str = "sharing.seats";
+    pub const SHARING_MEMBERS: &str = "sharing.members";
     /// Sharing's `Status`.
     pub const SHARING: &str = "sharing.status";
     /// A list of sharing's `Sketches`.
@@ -47,7 +47,7 @@ pub mod topic {
     /// Serving's `Status`.
     pub const SERVING: &str = "serving.status";
     /// A map from a server's id to its `WeightsInfo`.
-    pub const FINGERPRINTS: &str = "serving.proofs";
+    pub const FINGERPRINTS: &str = "serving.fingerprints";
     /// The store service's `Status`.
     pub const STORES: &str = "store.status";
     /// A `MemberLog`.

@@ -125,21 +125,17 @@ pub struct Generation {
     /// The prompt. It is shared, because one request may ask for many answers to it.
     pub prompt: Arc<Prompt>,
     /// Further variables for the chat template.
-    #[serde(default)]
     pub template_kwargs: BTreeMap<String, Value>,
     /// The most tokens of the answer. The default is [`DEFAULT_MAX_TOKENS`] or the model's own
     /// limit, whichever is lower. The end of the context also ends an answer.
     pub max_tokens: Option<usize>,
     /// No end token or stop string ends the answer before it has this many tokens.
-    #[serde(default)]
     pub min_tokens: Option<usize>,
     pub sampling: Sampling,
     pub stop: Vec<String>,
     /// Tokens that end the answer, as the model's own end tokens do.
-    #[serde(default)]
     pub stop_token_ids: Vec<u32>,
     /// The model's own end tokens do not end the answer.
-    #[serde(default)]
     pub ignore_eos: bool,
     /// How many of the likeliest tokens are listed with each token, if log probabilities are
     /// wanted.

@@ -78,12 +78,12 @@ pub enum ToWorker {
     Close {
         session: u64,
     },
-    /// Begin a generation. This message and the messages below are for a head. `made` holds the
+    /// Begin a generation. This message and the messages below are for a head. `generated` holds the
     /// tokens that an earlier head had generated before it died.
     Begin {
         session: u64,
         generation: Box<Generation>,
-        made: Vec<u32>,
+        generated: Vec<u32>,
     },
     /// Embed one chunk of the prompt and the generated tokens, from the token at index `position`.
     Embed {

@@ -357,7 +357,9 @@ def test_what_members_give_one_another_is_read_as_it_was():
         tree = snapshot.read(file.fileno())
     assert (tree["w"].dtype, tree["w"].tolist()) == (torch.bfloat16, [[1.5, -2]])
     assert (tree[3], tree["step"].item()) == ([(0.9, None), {2: 2}, "x"], 4)
-    note = RoundMetadata("n1:1:3", False, 8, 4, 0.5, 7, True, 64, "5", [{"lr": 0.1}])
-    assert RoundMetadata.decode("n0", bytes.fromhex(golden["note"])) == note
+    metadata = RoundMetadata(
+        "n1:1:3", False, 8, 4, 0.5, 7, True, 64, "5", [{"lr": 0.1}]
+    )
+    assert RoundMetadata.decode("n0", bytes.fromhex(golden["note"])) == metadata
     tensors = [torch.arange(1000.0), torch.arange(5.0).bfloat16()]
     assert digest(tensors) == golden["digest"]

@@ -167,9 +167,9 @@ impl Head {
             ToWorker::Begin {
                 session,
                 generation,
-                made,
+                generated,
             } => {
-                let result = self.begin(session, *generation, &made);
+                let result = self.begin(session, *generation, &generated);
                 let answer = result.unwrap_or_else(|error| Answer::Refused(failure(&error)));
                 (session, answer)
             }

@@ -42,7 +42,6 @@ pub struct Update {
     /// A sequence number, which orders the updates of one member id.
     pub number: u64,
     /// The sender wants an update in return.
-    #[serde(rename = "asks")]
     pub wants_reply: bool,
     /// The lowest round in which the sender may still mix with the recipient. It is a bare round
     /// number, unlike a training state's position.
@@ -53,14 +52,11 @@ pub struct Update {
     /// The sender's offer for their edge, if it is in an exchange that has one.
     pub offer: Option<Offer>,
     /// The sender's attempts up to this number are over.
-    #[serde(rename = "ended")]
     pub last_ended_attempt: u64,
     /// The recipient's `last_ended_attempt`, as the sender knows it. The sender makes no new claim
     /// on attempts up to this one, except to pay a debt.
-    #[serde(rename = "heard")]
     pub acknowledged_attempt: u64,
     /// The attempts whose tensors the sender keeps for the recipient.
-    #[serde(rename = "holds")]
     pub held_attempts: Vec<u64>,
     /// The flows with the recipient that the sender has applied, or is about to, in those attempts.
     pub claims: Vec<FlowClaim>,
@@ -77,7 +73,6 @@ pub struct Offer {
     /// Counts the changes to the sender's public copy.
     pub version: u64,
     /// The sender has all that it needs of the recipient's tensors.
-    #[serde(rename = "served")]
     pub is_done_pulling: bool,
 }
 
@@ -97,13 +92,10 @@ pub enum Intent {
 /// A flow that the sender applies, between one of its attempts and one of the recipient's.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct FlowClaim {
-    #[serde(rename = "own")]
     pub sender_attempt: u64,
-    #[serde(rename = "other")]
     pub recipient_attempt: u64,
     pub weight: f64,
     /// The flow is in the sender's tensors. Until then, it may still be withdrawn.
-    #[serde(rename = "made")]
     pub is_applied: bool,
 }
 

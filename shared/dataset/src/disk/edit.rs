@@ -163,8 +163,8 @@ impl<'a> IndexEdit<'a> {
 
 /// Reads the journal. A truncated one was never acted on, so it counts as empty.
 pub fn read_journal(folder: &Path) -> Vec<PendingFile> {
-    let note = fs::read(folder.join(JOURNAL)).unwrap_or_default();
-    serde_json::from_slice(&note).unwrap_or_default()
+    let bytes = fs::read(folder.join(JOURNAL)).unwrap_or_default();
+    serde_json::from_slice(&bytes).unwrap_or_default()
 }
 
 fn inode_and_size(path: &Path) -> Option<(u64, u64)> {

@@ -143,14 +143,14 @@ mod tests {
     }
 
     #[test]
-    fn copies_are_kept_once_and_outlast_their_keeper() {
+    fn copies_are_kept_once_and_outlast_their_holder() {
         let [own, other] = [(); 2].map(|()| tempfile::tempdir().unwrap());
-        let (source, keeper) = (open(own.path(), "n0"), open(other.path(), "n1"));
+        let (source, holder) = (open(own.path(), "n0"), open(other.path(), "n1"));
         for text in ["first", "second"] {
             source.log(Level::Info, "test", text);
-            keeper.replicas.store(&source.node, source.after(0));
+            holder.replicas.store(&source.node, source.after(0));
         }
-        keeper.close();
+        holder.close();
         let kept = open(other.path(), "n1").of(&source.node, 0, 9);
         assert_eq!(texts(kept), texts(source.after(0)));
     }

@@ -32,7 +32,7 @@ use zwerm_core::cluster::{Duration, ModelName, RequestId};
 use zwerm_proto::serving::{ServeJob, ToHop};
 
 use self::directory::Directory;
-use self::entry::Entry;
+use self::entry::EntryNode;
 use self::http::Endpoints;
 use self::links::Links;
 use self::models::ServedModel;
@@ -55,6 +55,7 @@ pub struct Serving {
     workers: Arc<Workers>,
     /// Numbers this agent's servers and requests.
     serial: AtomicU64,
+    /// The servers of all nodes, as they have announced them.
     directory: Mutex<Directory>,
     /// Ticks when any node's servers, placement or health may have changed.
     changed: watch::Sender<()>,
@@ -63,13 +64,14 @@ pub struct Serving {
     suspended: Mutex<Vec<ServeJob>>,
     /// `serving.json`.
     file: Arc<StateFile>,
+    /// What this node remembers for the models whose placement it decides.
     leader_state: Mutex<LeaderState>,
     /// Held by a server while it reads how much memory is free, and reserves its share.
     reserving: tokio::sync::Mutex<()>,
     /// Where the previous hop may put the rows of each session on this node.
     session_inputs: Mutex<HashMap<RequestId, mpsc::WeakSender<ToHop>>>,
     links: Links,
-    entry: Entry,
+    entry: EntryNode,
     endpoints: Endpoints,
 }
 
@@ -93,7 +95,7 @@ pub fn start(context: &Context) -> anyhow::Result<Arc<Serving>> {
         reserving: tokio::sync::Mutex::default(),
         session_inputs: Mutex::default(),
         links: Links::new(settings.bandwidth),
-        entry: Entry::new(settings),
+        entry: EntryNode::new(settings),
         endpoints: Endpoints::new(context.local_users),
     });
     serving.restore()?;

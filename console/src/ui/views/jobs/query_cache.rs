@@ -28,11 +28,11 @@ pub type QueryResult = Result<Answer, String>;
 #[derive(Default)]
 pub struct QueryCache {
     /// Oldest first.
-    entries: Vec<Entry>,
+    entries: Vec<CachedQuery>,
     in_flight: Option<InFlight>,
 }
 
-struct Entry {
+struct CachedQuery {
     query: NodeQuery,
     result: QueryResult,
     /// `None` after [`QueryCache::expire_all`].
@@ -125,14 +125,14 @@ impl QueryCache {
         self.entries.retain(|entry| entry.query != query);
         self.entries
             .drain(..self.entries.len().saturating_sub(MAX_ENTRIES));
-        self.entries.push(Entry {
+        self.entries.push(CachedQuery {
             query,
             result,
             expires_at: Some(now + lifetime),
         });
     }
 
-    fn entry(&self, query: &NodeQuery) -> Option<&Entry> {
+    fn entry(&self, query: &NodeQuery) -> Option<&CachedQuery> {
         self.entries.iter().find(|entry| entry.query == *query)
     }
 }

@@ -38,7 +38,7 @@ pub struct LogView {
 }
 
 /// One event or one line of a log. Its time is formatted only if it is on screen.
-struct Entry {
+struct LogRow {
     unix_ms: i64,
     text: Text,
 }
@@ -51,7 +51,7 @@ impl LogView {
     }
 
     /// The entries that the filter lets through, the newest first.
-    fn entries<'a>(&'a self, context: &ViewContext<'a>) -> Box<dyn Iterator<Item = Entry> + 'a> {
+    fn entries<'a>(&'a self, context: &ViewContext<'a>) -> Box<dyn Iterator<Item = LogRow> + 'a> {
         let filter = context.filter;
         if self.agent_log.node.is_some() {
             let entries = self.agent_log.lines.iter().rev().map(log_entry);
@@ -260,7 +260,7 @@ fn draw_own_log(frame: &mut Frame, area: Rect, theme: Theme) {
     }
 }
 
-impl Entry {
+impl LogRow {
     fn with_time(self, zone: &TimeZone) -> Text {
         let (text, tone) = self.text;
         let time = show::time(self.unix_ms, zone, "%T");
@@ -268,7 +268,7 @@ impl Entry {
     }
 }
 
-fn event_entry(TimelineEntry { event, observers }: &TimelineEntry) -> Entry {
+fn event_entry(TimelineEntry { event, observers }: &TimelineEntry) -> LogRow {
     let nodes = match observers.len() - 1 {
         0 => event.node.to_string(),
         others => format!("{}+{others}", event.node),
@@ -279,20 +279,20 @@ fn event_entry(TimelineEntry { event, observers }: &TimelineEntry) -> Entry {
         Level::Warning => ('~', Tone::Warning),
         Level::Error => ('!', Tone::Bad),
     };
-    Entry {
+    LogRow {
         unix_ms: event.unix_ms,
         text: (format!("{sign} {nodes}: {}", event.text), tone),
     }
 }
 
-fn log_entry(line: &LogLine) -> Entry {
+fn log_entry(line: &LogLine) -> LogRow {
     let (sign, tone) = match line.level {
         LogLevel::Debug => ('.', Tone::Faint),
         LogLevel::Info => (' ', Tone::Plain),
         LogLevel::Warning => ('~', Tone::Warning),
         LogLevel::Error => ('!', Tone::Bad),
     };
-    Entry {
+    LogRow {
         unix_ms: line.unix_ms,
         text: (format!("{sign} {}", line.text), tone),
     }

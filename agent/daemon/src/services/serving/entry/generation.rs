@@ -210,7 +210,7 @@ impl HeadSession<'_> {
                 .try_call(ToWorker::Begin {
                     session,
                     generation,
-                    made: self.generated.clone(),
+                    generated: self.generated.clone(),
                 })
                 .await?;
             if let Some(Answer::Begun {

@@ -24,7 +24,7 @@ use self::requests::Requests;
 use crate::node::settings::Settings;
 
 /// This node's state as an entry node.
-pub struct Entry {
+pub struct EntryNode {
     pub requests: Requests,
     failures: Failures,
     heads: Mutex<BTreeMap<ModelName, Arc<Head>>>,
@@ -38,7 +38,7 @@ pub struct Entry {
     replay: Arc<Semaphore>,
 }
 
-impl Entry {
+impl EntryNode {
     pub fn new(settings: &Settings) -> Self {
         Self {
             requests: Requests::default(),
