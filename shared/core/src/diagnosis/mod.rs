@@ -24,7 +24,7 @@ mod remedies;
 mod runs;
 mod serving;
 mod sharing;
-mod state;
+mod state_folder;
 mod steps;
 mod stores;
 #[cfg(test)]
@@ -42,7 +42,7 @@ pub use pace::Pacing;
 pub use patch::{NodePatch, Part, Patch};
 pub use remedies::{Effect, Remedy};
 pub use runs::{Run, RunMember};
-pub use state::of_faults as state_findings;
+pub use state_folder::of_faults as state_findings;
 pub use stores::{StoreEndpoint, StoreInfo};
 pub use training::describe_loading;
 
@@ -52,7 +52,7 @@ pub fn diagnose(cluster: &ClusterState) -> Vec<Finding> {
     let mut findings = nodes::findings(cluster);
     findings.extend(links::cuts(cluster));
     findings.extend(hardware::findings(cluster));
-    findings.extend(state::findings(cluster));
+    findings.extend(state_folder::findings(cluster));
     findings.extend(steps::findings(cluster, &runs));
     findings.extend(pace::findings(cluster, &runs));
     findings.extend(departures::findings(cluster, &runs));

@@ -35,6 +35,8 @@ impl ClusterState {
     pub fn model<'a>(&'a self, name: &'a ModelName) -> ServedModel<'a> {
         let mut servers = Vec::new();
         for node in &self.nodes {
+            // A peer may announce any figures. `is_sound` leaves out a server whose shape, spans or
+            // speeds are out of range, as placement and routing do.
             let own = node
                 .serving
                 .servers

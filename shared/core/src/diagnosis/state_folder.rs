@@ -1,4 +1,5 @@
-//! Findings about an agent's state folder: files that cannot be written, or were damaged.
+//! Findings about an agent's state folder: files that cannot be written, or were damaged. That
+//! folder is on the node's disk, and is not the [`ClusterState`], which only reports its faults.
 
 use super::{ClusterState, Finding, FindingKind, Remedy, Severity};
 use crate::cluster::{NodeName, StateFault, StateFaultKind};
