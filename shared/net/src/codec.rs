@@ -1,4 +1,6 @@
 //! Encodes a call and its reply as one CBOR frame each, on a libp2p request-response stream.
+//!
+//! *Codec* here is libp2p's word for that encoding, and not the compression of tensors.
 
 use std::io;
 

@@ -35,7 +35,12 @@ pub fn exp(x: f32) -> f32 {
     let rounded = x.mul_add(LOG2_E, ROUNDER);
     let n = rounded - ROUNDER;
     let rest = n.mul_add(-LN_2_LOW, n.mul_add(-LN_2_HIGH, x));
-    let series = (FACTORIALS.iter()).fold(0.0, |sum: f32, of| sum.mul_add(rest, of.recip()));
+    let series = (FACTORIALS.iter()).fold(0.0, |sum: f32, factorial| {
+        sum.mul_add(rest, factorial.recip())
+    });
+    // The last bits of `rounded` hold `n`, in two's complement. Shifting them past the 23 bits of
+    // the mantissa puts `n` in the exponent's field, and adding the bits of 1.0 adds the exponent's
+    // bias. The result is the f32 2ⁿ.
     let power_of_two = f32::from_bits((rounded.to_bits() << 23).wrapping_add(1f32.to_bits()));
     series * power_of_two
 }
