@@ -128,7 +128,9 @@ pub const MAX_PROBED: usize = 32;
 #[serde(rename_all = "snake_case")]
 pub enum NodeAction {
     Drain,
+    /// End a drain.
     Resume,
+    /// Take a node that is down off the roster, which frees its name.
     Forget,
 }
 
@@ -147,10 +149,12 @@ impl NodeAction {
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum ServeAction {
     Start(ServeJob),
+    /// Stop the node's servers of the model or, with `only_failed`, just those that have failed.
     Stop {
         model: ModelName,
         only_failed: bool,
     },
+    /// Stop the node's servers of the model after their current requests.
     Drain {
         model: ModelName,
     },
@@ -226,6 +230,7 @@ pub struct AllreduceJob {
     /// The nodes that must all take part.
     pub nodes: Vec<NodeName>,
     pub source: Source,
+    /// The time limit of the step. Without one, it fails only for lack of progress.
     pub timeout: Option<Duration>,
 }
 

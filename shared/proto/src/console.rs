@@ -31,7 +31,8 @@ pub enum Request {
     },
     /// An unsigned command. It is accepted only on the local socket, and only for that agent.
     Local { command: Command },
-    /// Asks for a node's log. Any role may ask, inside a `Stream`.
+    /// Asks for a node's log. Any role may ask, inside a `Stream`. With `follow`, new lines keep
+    /// coming.
     Logs {
         node: NodeName,
         level: LogLevel,
@@ -148,7 +149,9 @@ pub enum ReplyPart {
         /// How many lines before these were dropped because the reader was too slow.
         skipped: u64,
     },
+    /// The last part of an answer that has succeeded.
     Done,
+    /// The last part of an answer that has failed.
     Failed(Failure),
 }
 

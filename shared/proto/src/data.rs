@@ -63,11 +63,14 @@ pub struct Rewrite {
     pub seed: Option<u64>,
     /// The most memory that the job may use, in bytes.
     pub memory: u64,
+    /// Without this, there is up to one thread for each core.
     pub threads: Option<usize>,
-    /// The size of the new file's blocks, in bytes.
+    /// The size of the new file's blocks, in bytes. Without this, it is that of the source
+    /// datasets, or 16 MiB.
     pub block_size: Option<u64>,
-    /// The folder for temporary files.
+    /// The folder for temporary files. Without one, they go to the target's disk.
     pub scratch: Option<PathBuf>,
+    /// The name of the new data file, in place of the default.
     pub name: Option<String>,
     /// A record that cannot be read is skipped and reported, and does not fail the job.
     pub skip_bad: bool,
@@ -81,6 +84,7 @@ pub struct Rewrite {
     pub format: Option<TextFormat>,
     /// How records are stored. This field and the next two apply only to converting.
     pub serializer: Serializer,
+    /// The columns or keys to keep. If the list is empty, all are kept.
     pub columns: Vec<String>,
     pub csv: CsvOptions,
 }
@@ -228,11 +232,13 @@ impl fmt::Display for Task {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Report {
+    /// What was done, in a sentence.
     pub text: String,
     pub records: u64,
     /// The total size of the records' payloads.
     pub bytes: u64,
     pub seconds: Duration,
+    /// The seed of the shuffle, if there was one.
     pub seed: Option<u64>,
     /// The data file that the job made.
     pub file: Option<String>,
@@ -257,6 +263,7 @@ impl Report {
 pub struct Space {
     pub folder: String,
     pub needed: u64,
+    /// `None` if the file system gives no figures.
     pub free: Option<u64>,
 }
 
@@ -268,6 +275,7 @@ pub struct Info {
     pub records: u64,
     pub payload_bytes: u64,
     pub blocks: u64,
+    /// That of the first file for which one could be guessed.
     pub serializer: Option<Serializer>,
     pub sizes: Option<Sizes>,
     pub files: Vec<FileInfo>,
@@ -284,13 +292,16 @@ pub struct Info {
 pub struct FileInfo {
     pub name: String,
     pub masked: bool,
+    /// The index lists the file, but it is not on disk.
     pub missing: bool,
     pub has_checksums: bool,
     pub blocks: u64,
     pub block_size: u64,
     pub records: u64,
     pub payload_bytes: u64,
+    /// A guess from the first records. `None` if there are none, or they cannot be read.
     pub serializer: Option<Serializer>,
+    /// Why the file cannot be read.
     pub trouble: Option<String>,
 }
 
@@ -312,6 +323,7 @@ pub struct Listed {
     pub files: usize,
     pub records: u64,
     pub payload_bytes: u64,
+    /// Why the dataset cannot be read.
     pub trouble: Option<String>,
 }
 
@@ -342,7 +354,9 @@ pub enum Query {
 #[serde(default)]
 pub struct RecordQuery {
     pub folder: PathBuf,
+    /// The most records to send.
     pub limit: Option<u64>,
+    /// How to read the payloads. Without one, it is guessed from the first records.
     pub serializer: Option<Serializer>,
     /// Escape whatever a terminal might act on.
     pub for_terminal: bool,
@@ -371,7 +385,8 @@ pub enum Answer {
     Report(Report),
 }
 
-/// What a scatter's sender tells a receiver about its share, before the records.
+/// What a scatter's sender tells a receiver about its share, before the records. This is unrelated
+/// to an offer in sharing.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Offer {
     pub records: u64,

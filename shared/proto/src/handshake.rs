@@ -8,7 +8,8 @@ use zwerm_core::cluster::Incarnation;
 /// The longest frame that a peer may send before it is admitted, in bytes.
 pub const MAX_HANDSHAKE: usize = 16 << 10;
 
-/// A key's certificate chain: two libp2p signed envelopes.
+/// A key's certificate chain: two libp2p signed envelopes. This is unrelated to a request's chain
+/// of hops.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Chain {
     /// The invitation's key, role and expiry, signed by the cluster's authority.
@@ -31,6 +32,7 @@ pub enum LaneClass {
     /// Short messages, which must not wait behind bulk work.
     #[default]
     Control,
+    /// Tensors and other large transfers.
     Bulk,
 }
 
@@ -56,6 +58,7 @@ pub struct AgentHello {
     pub incarnation: Incarnation,
     /// A random number for each process, to tell two holders of one key apart.
     pub instance: u64,
+    /// The port that the agent listens on.
     pub port: u16,
     /// The agent's own entry in the roster, for a peer that has not heard of it yet.
     pub admission: Option<ByteBuf>,

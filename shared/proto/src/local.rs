@@ -85,6 +85,7 @@ pub enum Request {
         #[serde(default)]
         trainer_timeout: Option<Duration>,
     },
+    /// Changes a step's weight or scheduled time.
     Change {
         step: StepId,
         change: StepChange,
@@ -129,7 +130,9 @@ pub struct Join {
     pub rank: Option<Vertex>,
     pub codec: String,
     pub tensors: Vec<TensorSpec>,
+    /// The first round waits for this many members.
     pub min_members: Option<usize>,
+    /// The member belongs to an optimizer.
     pub trains: bool,
     /// What the trainer remembers, if it attaches again after its agent has restarted.
     pub resume: Option<sharing::Resume>,
@@ -315,6 +318,7 @@ pub enum Reply {
     Model {
         shape: Shape,
     },
+    /// A `Pass` has not ended yet. `text` says what it waits for.
     Waiting {
         text: String,
     },

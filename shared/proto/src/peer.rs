@@ -146,6 +146,7 @@ pub enum Call {
     Leaving,
     Ping,
     /// Answered with the newest `most` events of the node `of`, from the callee's log or replicas.
+    /// Only events whose sequence number is above `after` count.
     Events {
         after: u64,
         of: NodeName,
@@ -185,6 +186,7 @@ pub enum Reply {
     },
     Facts {
         facts: Facts,
+        /// The callee's inventory. Only the answer to `Reconcile` has it.
         inventory: Option<Inventory>,
     },
     Events {
@@ -249,13 +251,14 @@ pub enum Purpose {
 pub struct StateRequest {
     pub run: RunName,
     pub donor: MemberId,
+    /// The joiner.
     pub asker: MemberId,
 }
 
-/// A donor's answer to a [`StateRequest`].
+/// A donor's answer to a [`StateRequest`]. This is unrelated to an offer in sharing.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Offer {
-    /// The size of the snapshot, once there is one.
+    /// The size of the snapshot. `None` is a keep-alive, while the donor has no snapshot yet.
     pub bytes: Option<u64>,
 }
 
@@ -266,6 +269,7 @@ pub struct PartHeader {
     /// The ranks of the contributor and of the reducer.
     pub from: usize,
     pub to: usize,
+    /// The contributor's weight in the mean. With 0, no part follows.
     pub weight: f64,
 }
 

@@ -3,6 +3,17 @@
 //!
 //! Start at [`ServeJob`] for a server, [`Generation`] for a request, and [`SessionRequest`] for one
 //! hop. A *position* here is a token's index in its sequence.
+//!
+//! The messages of one session, between the entry node and a server:
+//!
+//! - The entry node sends a [`SessionRequest`]. The server answers [`FromHop::Opened`], or refuses
+//!   with [`FromHop::Busy`] or [`FromHop::Lost`].
+//! - Unless this is the last hop, the entry node names the next hop's session in [`ToHop::Pass`].
+//! - Inputs come as [`ToHop::Rows`], from the previous hop or from the entry node. The server
+//!   confirms them with [`FromHop::Has`].
+//! - Outputs go to the next hop, and to the entry node as [`FromHop::Output`]. The entry node keeps
+//!   that copy, in case the next hop misses the rows or is replaced.
+//! - The entry node closes the channel, or the server ends the session with [`FromHop::Lost`].
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -35,11 +46,17 @@ pub struct ServeJob {
     pub precision: Precision,
     /// `cpu` or `cuda:N` for each server. If the list is empty, every GPU is used, or else the CPU.
     pub devices: Vec<String>,
-    /// The bytes that each server may use. `cache` of them are for its KV cache.
+    /// The bytes that each server may use for weights and KV cache. Without this, it takes most of
+    /// the device's free memory.
     pub memory: Option<u64>,
+    /// The bytes of `memory` that are for the KV cache. Without this, the server chooses.
     pub cache: Option<u64>,
+    /// The threads of each worker. Without this, the node's workers share its cores.
     pub threads: Option<usize>,
+    /// The rule that places the model's servers. If the servers differ in this or in `quality`, the
+    /// first server's values apply to all.
     pub policy: Policy,
+    /// The balance quality: servers move if the bottleneck is below this share of what it could be.
     pub quality: f64,
 }
 
@@ -274,6 +291,7 @@ pub struct Token {
     /// The text that the token adds. Half a character, or what may become a stop string, is held
     /// back for a later token.
     pub text: String,
+    /// `None` for every token but the answer's last.
     pub finish: Option<Finish>,
     /// The token's own log probability, and then those of the likeliest tokens.
     #[serde(default)]
@@ -294,13 +312,17 @@ pub struct Logprob {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Finish {
+    /// It reached `max_tokens`, or the end of the context.
     Length,
+    /// An end token or a stop string came.
     Stop,
 }
 
 /// Opens a *session*: one request's use of one server, for as long as its channel lasts.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SessionRequest {
+    /// The id of this session alone. The entry node makes a new id for each session, so it is not
+    /// the request's id, although it has the same type.
     pub session: RequestId,
     pub server: ServerId,
     /// The blocks that this hop runs, within the server's span.
@@ -318,6 +340,7 @@ pub struct SessionRequest {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Mode {
+    /// A forward pass that sends every row of the output.
     Forward,
     /// A forward pass that sends only the last row of each chunk's output.
     Last,
@@ -341,7 +364,9 @@ pub struct Rows {
 pub enum ToHop {
     /// Input rows, which may be repeated or out of order.
     Rows(Rows),
-    /// From now on, also send the outputs to this session on this node.
+    /// From now on, also forward the outputs to this session on this node, which is the next hop.
+    /// `None` stops the forwarding, and the entry node then feeds the next hop itself. This is
+    /// unrelated to the struct [`Pass`].
     Pass(Option<(NodeName, RequestId)>),
 }
 
@@ -354,8 +379,10 @@ pub enum FromHop {
     Busy(String),
     Output {
         rows: Rows,
-        /// The session to which the rows were also sent.
+        /// The next hop's session, if the rows were also forwarded to it.
         passed: Option<RequestId>,
+        /// How long the server took from having the input rows to having this output, including the
+        /// wait for its worker.
         seconds: Duration,
     },
     /// How many input rows the server has had without a gap. This is sent twice a second.
@@ -364,8 +391,8 @@ pub enum FromHop {
     Lost(String),
 }
 
-/// A pass through served blocks, for `RemoteBlocks`. A memory file comes with it: the rows of each
-/// sequence and then, going backward, the gradients of each one's outputs.
+/// A forward or backward pass through served blocks, for `RemoteBlocks`. A memory file comes with
+/// it: the rows of each sequence and then, going backward, the gradients of each one's outputs.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Pass {
     pub model: ModelName,

@@ -48,9 +48,10 @@ pub struct StoredTensor {
 /// checkpoint is sent.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Manifest {
+    /// The version of the file's format.
     pub version: u32,
     pub checkpoint: Checkpoint,
-    /// The hash of each block of the snapshot.
+    /// The hash of each block of the snapshot. A *block* here is a fixed-size range of its bytes.
     pub hashes: Vec<u64>,
     pub model: ModelFiles,
 }

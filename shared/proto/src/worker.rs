@@ -27,6 +27,7 @@ pub struct Setup {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Origin {
     Folder(PathBuf),
+    /// A repository of the Hugging Face Hub.
     Hub {
         name: String,
         revision: Option<String>,
@@ -46,7 +47,7 @@ pub struct Description {
     pub head_bytes: u64,
     /// The type of the weights in memory.
     pub weights: String,
-    /// The UUID of the worker's GPU.
+    /// The UUID of the worker's GPU. `None` on the CPU.
     pub gpu: Option<String>,
     /// The fast paths that the worker does without, each with the cause.
     pub fallbacks: Vec<String>,

@@ -42,7 +42,7 @@ pub struct Batch<T> {
 pub type Requests = Batch<Request>;
 pub type Replies = Batch<Reply>;
 
-/// An operator's change to a store.
+/// An operator's change to a store. `id` tells the store from an earlier one of the same name.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum StoreAction {
