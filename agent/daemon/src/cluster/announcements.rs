@@ -182,6 +182,7 @@ impl Announcements {
         self.read(node, topic).unwrap_or_default()
     }
 
+    /// The version of the node's announcement on each topic, or `None` where it has none.
     pub fn versions<const N: usize>(
         &self,
         node: &NodeName,

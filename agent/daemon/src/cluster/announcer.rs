@@ -57,6 +57,7 @@ impl Announcer {
             let readings = hardware.latest();
             let has_new_fault = self.log_new_faults(readings.as_ref(), &mut faults);
             if clock::now() >= readings_due || has_new_fault {
+                // The GPUs' readings are `None` until they have first been taken.
                 let is_complete = readings.as_ref().is_some_and(|all| all.gpus.is_some());
                 readings_due = clock::now()
                     + if is_complete {

@@ -81,6 +81,7 @@ impl BandwidthMeter {
             self.network.open(node, LaneClass::Bulk, &purpose).await
         };
         nodes.push(self.this_node.clone());
+        // All nodes reserve in this order, which prevents deadlocks.
         nodes.sort();
 
         let mut reserved = Vec::new();

@@ -85,6 +85,7 @@ impl DialAttempts {
         (due, until_next)
     }
 
+    /// Resets the target's backoff. A seed that has been reached is not dialled again.
     pub fn succeeded(&self, target: &Target) {
         // The pause lets the new connection be registered before the node is found absent again.
         let attempts = Attempts {

@@ -67,6 +67,7 @@ impl Dialer {
         let mut targets = Vec::new();
         for node in self.watchlist.nodes() {
             let connection = self.local.roster.connection(&node);
+            // A relayed connection has no ends.
             if connection.as_ref().is_none_or(|peer| peer.ends.is_none()) {
                 targets.push(Target::Node(node.clone()));
             }
@@ -93,7 +94,10 @@ impl Dialer {
         };
         match (result, &target) {
             (Ok(()), _) => attempts.succeeded(&target),
-            (Err(_), Target::Relayed(_)) => attempts.failed(&target, None),
+            (Err(_), Target::Relayed(_)) => {
+                let fixed_pause = None;
+                attempts.failed(&target, fixed_pause);
+            }
             (Err(errors), _) => self.handle_failure(&target, &errors),
         }
         attempts.wake_dialer.notify_one();

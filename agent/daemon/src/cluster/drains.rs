@@ -67,7 +67,8 @@ impl Drains {
 
     /// Ends a node's drain. Blocks until the record is on disk.
     pub fn resume(&self, node: &NodeName) -> Result<(), Failure> {
-        self.records.write(format!("{PREFIX}{node}"), None)
+        let tombstone = None;
+        self.records.write(format!("{PREFIX}{node}"), tombstone)
     }
 
     /// Whether this node is drained.

@@ -1,4 +1,5 @@
-//! Replicates this node's events to the next nodes in the roster, so that they outlast it.
+//! Replicates this node's events to the next nodes in the roster, so that they outlast it. A
+//! *replica* here is such a node, and not a copy of a training state.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -28,17 +29,17 @@ pub async fn run(local: Arc<LocalNode>, health: Arc<HealthMonitor>, network: Arc
     loop {
         logged.mark_unchanged();
         let replicate = async |replica: NodeName| {
-            let mut position = acknowledged.get(&replica).copied().unwrap_or(0);
-            let events = local.events.after(position);
+            let mut last_acknowledged = acknowledged.get(&replica).copied().unwrap_or(0);
+            let events = local.events.after(last_acknowledged);
             if let Some(last) = events.last().map(|event| event.seq)
                 && network
                     .call(&replica, Call::Keep { events }, CALL_TIMEOUT)
                     .await
                     .is_ok()
             {
-                position = last;
+                last_acknowledged = last;
             }
-            (replica, position)
+            (replica, last_acknowledged)
         };
         let replicas: Vec<_> = health.successors(&local.id.name).take(REPLICAS).collect();
         acknowledged = BTreeMap::from_iter(join_all(replicas.into_iter().map(replicate)).await);

@@ -78,6 +78,7 @@ impl HealthMonitor {
     /// The nodes that are up, in the roster's order, starting after `node` and wrapping round.
     pub fn successors(&self, node: &NodeName) -> impl Iterator<Item = NodeName> {
         let mut nodes = self.local.roster.nodes();
+        // The roster's names are sorted.
         let next = nodes.partition_point(|other| other <= node);
         nodes.rotate_left(next);
         nodes

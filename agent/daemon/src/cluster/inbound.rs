@@ -23,6 +23,7 @@ impl Cluster {
         self.roster.set_connected(peer.clone());
         self.learn_addresses(peer);
         self.health.heard(&node);
+        // A candidate relay that is directly connected again gets its task back.
         if peer.ends.is_some() && self.relays.is_candidate(&node.name) {
             self.relays.add_candidate(&node.name);
         }

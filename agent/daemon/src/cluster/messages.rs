@@ -79,7 +79,8 @@ struct Fallback {
     found_stuck_here: bool,
 }
 
-/// A task that empties an outbox over one transport.
+/// A task that empties an outbox over one transport. Dropping it stops the task, and loses the
+/// messages that wait.
 struct Sender {
     transport: Transport,
     outbox: Arc<Outbox>,

@@ -66,7 +66,8 @@ impl Records {
 
     /// Takes a node off the roster, which frees its name. It blocks, as `write` does.
     pub fn remove_node(&self, node: &NodeName) -> Result<(), Failure> {
-        self.write(node_key(node), None)
+        let tombstone = None;
+        self.write(node_key(node), tombstone)
     }
 
     /// Revokes a key, and closes its invitation. `command` is the operator's, as it was signed.

@@ -1,7 +1,13 @@
 //! Makes this node reachable while it is behind NAT.
 //!
-//! Each peer that has failed to dial it is a candidate relay. The node holds a reservation at up
-//! to [`MAX_RELAYS`] of them, and lists those in its summary.
+//! Each peer that has failed to dial this node is a candidate relay. A peer tries that only after
+//! it has accepted a direct connection from this node, so it is known to be reachable from behind
+//! the NAT.
+//!
+//! A *reservation* is a relay's agreement to pass other nodes' connections on to this node. The
+//! node holds one at up to [`MAX_RELAYS`] candidates, and lists those in its summary's `relays`.
+//! That field is `None` while the node believes that it can be dialled, and an empty list while it
+//! is behind NAT but has no reservation.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -25,9 +31,12 @@ pub struct Relays {
     network: Arc<Network>,
     summaries: Arc<Summaries>,
     announcements: Arc<Announcements>,
-    /// Each connected candidate has a task, which holds a reservation or waits for a slot.
+    /// Each candidate's task, which holds a reservation or waits for a permit. Dropping the task
+    /// gives up both. `None` while the candidate is disconnected: it gets a new task when it
+    /// reconnects.
     candidates: Mutex<BTreeMap<NodeName, Option<AbortOnDropHandle<()>>>>,
-    /// One permit for each reservation that this node may hold.
+    /// One permit for each reservation that this node may hold. These are unrelated to the slots of
+    /// sharing and voting.
     slots: Semaphore,
 }
 
@@ -73,7 +82,8 @@ impl Relays {
         }
     }
 
-    /// Notes that this peer can dial this node after all.
+    /// Notes that this peer can dial this node after all. If no connected candidate is left, the
+    /// node no longer counts as behind NAT.
     pub fn remove_candidate(&self, relay: &NodeName) {
         let candidates = &mut *self.candidates.lock();
         if candidates.remove(relay).is_some() && candidates.values().all(Option::is_none) {
@@ -83,17 +93,17 @@ impl Relays {
         }
     }
 
-    /// Ends the candidate's task, which frees its slot.
+    /// Ends the candidate's task, which frees its permit.
     pub fn disconnected(&self, node: &NodeName) {
         if let Some(task) = self.candidates.lock().get_mut(node) {
             *task = None;
         }
     }
 
-    /// Holds a reservation at that relay whenever a slot is free, and lists the relay meanwhile.
+    /// Holds a reservation at that relay whenever a permit is free, and lists the relay meanwhile.
     async fn reserve(self: Arc<Self>, relay: NodeName) {
         loop {
-            let slot = self.slots.acquire().await;
+            let permit = self.slots.acquire().await;
             let addresses = self.network.addresses(&relay);
             match self.local.endpoint.reserve(&relay, &addresses).await {
                 Ok(reservation_lost) => {
@@ -106,7 +116,7 @@ impl Relays {
                 }
                 Err(error) => tracing::debug!("{relay} gave no reservation: {error}"),
             }
-            drop(slot);
+            drop(permit);
             clock::sleep(RETRY_INTERVAL).await;
         }
     }

@@ -82,6 +82,7 @@ impl Summaries {
             return false;
         }
         addresses.insert(0, address);
+        // A peer keeps one more: the address that it has seen this node at.
         addresses.truncate(MAX_ADDRESSES - 1);
         true
     }

@@ -1,5 +1,7 @@
 //! Tells a frozen agent from a machine that is gone, by opening a TCP connection to its port:
 //! the kernel still accepts connections for a frozen process.
+//!
+//! A *probe* here is that connection, and not a test of link speeds.
 
 use std::io::ErrorKind;
 use std::sync::Arc;

@@ -53,6 +53,7 @@ impl Roster {
             .collect()
     }
 
+    /// Lets another key be admitted under that name at once.
     pub fn release_name(&self, node: &NodeName) {
         self.claims.lock().remove(node);
     }

@@ -49,7 +49,8 @@ pub struct Roster {
     /// Each revoked key, with the operator who revoked it.
     revoked: watch::Sender<BTreeMap<String, NodeName>>,
     connected: Mutex<BTreeMap<NodeName, Arc<Peer>>>,
-    /// Names that a key has just been admitted under, and that the roster may not have yet.
+    /// Names that a key has just been admitted under, and that the roster may not have yet. These
+    /// are unrelated to the claims of sharing and training.
     claims: Mutex<BTreeMap<NodeName, NameClaim>>,
     /// The kind and time of the last refusal that was logged.
     last_refusal: Mutex<Option<(RefusalKind, Moment)>>,
@@ -209,7 +210,8 @@ impl Roster {
         chosen.cloned().collect()
     }
 
-    /// Every node's name, this one's included.
+    /// Every node's name, this one's included. They are sorted, so that all agents see the same
+    /// ring.
     pub fn nodes(&self) -> Vec<NodeName> {
         let records = self.records.lock();
         let live = records.iter().filter(|record| self.is_current(record));

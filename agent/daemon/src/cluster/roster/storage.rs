@@ -83,6 +83,8 @@ impl Roster {
         }
     }
 
+    /// Blocks until the records are on disk. It does nothing during a rebuild, so that the damaged
+    /// file stays, or while there are no records.
     pub fn save(&self) -> Result<(), Failure> {
         if self.check_not_rebuilding().is_err() || self.records.lock().iter().next().is_none() {
             return Ok(());
@@ -91,7 +93,8 @@ impl Roster {
             .save_then(|| self.contents_with(None), || self.create_marker())
     }
 
-    /// Signs and stores a record, and returns it. It takes effect only once it is on disk.
+    /// Signs and stores a record, and returns it. It takes effect only once it is on disk. With no
+    /// value, it is a tombstone.
     pub fn write_durably(
         &self,
         key: RecordKey,
