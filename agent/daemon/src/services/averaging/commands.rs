@@ -123,7 +123,9 @@ fn stop_waiting_for(
         if let Some(step) = step.filter(|step| step.loaded) {
             machine.cancel(now, &step.id, CancelScope::Step, by)?;
         }
-        machine.trainer_frozen(now, &member.id, true);
+        // An evicted member is treated as a frozen one.
+        let is_frozen = true;
+        machine.trainer_frozen(now, &member.id, is_frozen);
         Ok(true)
     });
     evicted.unwrap_or(false)

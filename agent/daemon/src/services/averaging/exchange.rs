@@ -130,7 +130,9 @@ impl Transfer {
         };
         let mut tasks = JoinSet::new();
         let Some(shared) = &self.buffers.shared else {
-            tasks.spawn_on(self.clone().reduce(None), &runtime);
+            // An auxiliary member only reduces, and has no buffer for the mean.
+            let mean = None;
+            tasks.spawn_on(self.clone().reduce(mean), &runtime);
             return join_tasks(&mut tasks).await;
         };
         let mut output = shared.output().await;

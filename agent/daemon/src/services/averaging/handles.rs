@@ -1,4 +1,6 @@
-//! What averaging provides for other services.
+//! What averaging provides for other services: [`IdSource`] for sharing, [`AllReduce`] for jobs,
+//! and [`RunTracker`] for training. The methods are documented with the traits, in
+//! `framework::handles`.
 
 use std::sync::Arc;
 
@@ -6,7 +8,7 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 use zwerm_core::averaging::{
     Lineage, MemberInfo, MemberSpec, MemberStatus, Outcome, RunRecord, RunView, StepOptions,
-    StoredCheckpoint,
+    StepStatus, StoredCheckpoint,
 };
 use zwerm_core::cluster::{Duration, MemberId, Position, RunName};
 use zwerm_local::Buffers;
@@ -23,6 +25,7 @@ impl IdSource for AveragingService {
 }
 
 impl AllReduce for AveragingService {
+    /// Attaches a member, runs one step with it, and waits for that step's outcome.
     fn all_reduce(
         self: Arc<Self>,
         member: MemberSpec,
@@ -30,6 +33,7 @@ impl AllReduce for AveragingService {
         timeout: Option<Duration>,
     ) -> BoxFuture<'static, Result<Outcome, Failure>> {
         let averaging = async move {
+            // Dropping `membership` leaves the run: when this future ends, or is dropped.
             let mut membership = self.attach(member, Some(buffers)).await?;
             membership.leave_reason = LeaveReason::JobEnded;
             let options = StepOptions {
@@ -37,8 +41,13 @@ impl AllReduce for AveragingService {
                 allow_retries: false,
                 ..StepOptions::default()
             };
-            let step = self.start_step(&membership.info.id, options, None)?;
-            let ended = self.wait(&step.id, Duration::MAX, |_| false).await?;
+            // Only a trainer numbers its starts.
+            let start_number = None;
+            let step = self.start_step(&membership.info.id, options, start_number)?;
+            let stop_early = |_: &StepStatus| false;
+            let ended = self.wait(&step.id, Duration::MAX, stop_early).await?;
+            // `wait` gives no outcome only if its own limit passes, which here is a century. The
+            // step's `timeout` ends it with `Outcome::TimedOut` instead.
             ended
                 .outcome
                 .ok_or_else(|| FailureKind::TimedOut.because("the step has not ended"))

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use zwerm_core::averaging::{MemberInfo, MemberSpec, Outcome, Stage, StepOptions};
+use zwerm_core::averaging::{MemberInfo, MemberSpec, Outcome, Stage, StepOptions, StepStatus};
 use zwerm_core::cluster::{Duration, Level, MemberName, RunName, show_size};
 use zwerm_local::{Buffers, Process};
 use zwerm_proto::Failure;
@@ -51,7 +51,8 @@ impl Drop for Membership {
 
 impl AveragingService {
     /// Adds a member to its run. It returns once this node knows of the other nodes' members and
-    /// they know of this one, so that no group that forms afterwards overlooks anyone.
+    /// they know of this one, so that no group that forms afterwards overlooks anyone. An auxiliary
+    /// member has no `buffers`.
     pub(super) async fn attach(
         self: &Arc<Self>,
         mut spec: MemberSpec,
@@ -146,17 +147,21 @@ impl AveragingService {
         let mut spec = MemberSpec::auxiliary(run.clone());
         // The node's plain name stays free for its trainer.
         spec.resume.name = Some(MemberName::nth(&self.cluster.node.name, 0));
-        let mut membership = self.attach(spec, None).await?;
+        let buffers = None;
+        let mut membership = self.attach(spec, buffers).await?;
         let options = StepOptions {
             timeout: Some(Duration::from_secs(86_400)),
             ..StepOptions::default()
         };
         loop {
-            let step = self.start_step(&membership.info.id, options.clone(), None)?;
+            // Only a trainer numbers its starts.
+            let start_number = None;
+            let step = self.start_step(&membership.info.id, options.clone(), start_number)?;
+            let stop_early = |_: &StepStatus| false;
             let ended = tokio::select! {
                 biased;
                 () = membership.drained() => return Ok(()),
-                ended = self.wait(&step.id, Duration::MAX, |_| false) => ended?,
+                ended = self.wait(&step.id, Duration::MAX, stop_early) => ended?,
             };
             if !matches!(ended.outcome, Some(Outcome::Done(_))) {
                 clock::sleep(AUXILIARY_BACKOFF).await;

@@ -70,6 +70,7 @@ struct State {
 /// What the agent keeps for one member, beside the state machine's own record of it.
 struct LocalMember {
     buffers: Arc<AttemptBuffers>,
+    /// The task of the exchange under way. Dropping it stops the transfers.
     exchange: Option<AbortOnDropHandle<()>>,
     last_start: Option<Start>,
 }

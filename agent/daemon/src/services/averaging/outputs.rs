@@ -113,7 +113,8 @@ impl AveragingService {
     fn start_exchange(&self, state: &mut State, plan: Exchange) {
         // A measurement would share the link with the exchange, and its result would be wrong.
         if !plan.is_small() && state.measurement.take().is_some() {
-            state.machine.link_measured(clock::now(), None);
+            let rate = None;
+            state.machine.link_measured(clock::now(), rate);
         }
         if let Some(local_member) = state.local_members.get_mut(plan.member())
             && let Some(service) = self.this.upgrade()

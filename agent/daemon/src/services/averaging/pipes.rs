@@ -34,6 +34,7 @@ pub struct LocalContributor {
     pub meter: Meter,
     /// Its buffer for this slice, for as long as it stays in the attempt.
     pub mean: Weak<Mutex<Window>>,
+    /// Signalled once the whole mean is in that buffer. Dropping it fails the contributor.
     pub done: oneshot::Sender<()>,
 }
 

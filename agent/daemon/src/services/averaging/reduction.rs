@@ -256,7 +256,10 @@ impl Transfer {
                             .write(&mut writer, window, window.file_offset())
                             .await?
                     }
-                    MeanChunk::Owned(bytes) => self.meter.write(&mut writer, bytes, None).await?,
+                    MeanChunk::Owned(bytes) => {
+                        let file_offset = None;
+                        self.meter.write(&mut writer, bytes, file_offset).await?
+                    }
                 }
                 writer.flush().await?;
                 self.meter.traffic().owed[header.from].blocked = false;

@@ -47,8 +47,9 @@ impl AveragingService {
         }
     }
 
-    /// Waits until the step ends, or `is_ready` holds, or `timeout` has passed. It checks again
-    /// whenever the step is triggered, changed or cancelled.
+    /// Waits until the step ends, or `is_ready` holds, or `timeout` has passed. Only in the first
+    /// case does the status have an outcome. It checks again whenever the step is triggered,
+    /// changed or cancelled.
     pub(super) async fn wait(
         &self,
         step: &StepId,

@@ -23,6 +23,7 @@ const TRAINER: &str = "its trainer";
 /// A member lasts as long as the session that attached it.
 pub struct TrainerSession {
     service: Arc<AveragingService>,
+    /// The trainer's process, if it is known. Without it, there is no watchdog.
     pid: Option<i32>,
     membership: Option<Membership>,
     watchdog: Option<AbortOnDropHandle<()>>,
@@ -170,6 +171,7 @@ impl TrainerSession {
     fn detach(&mut self) {
         self.watchdog = None;
         if let Some(mut membership) = self.membership.take() {
+            // The member leaves as `membership` is dropped.
             membership.leave_reason = LeaveReason::TrainerClosed;
         }
     }

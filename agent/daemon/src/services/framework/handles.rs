@@ -64,6 +64,7 @@ pub trait RunTracker: Send + Sync {
     /// Sets the checkpoints on this node that runs could resume from.
     fn set_checkpoints(&self, checkpoints: Vec<StoredCheckpoint>);
 
+    /// Notes that all members of the run have closed, at `position`.
     fn end_run(&self, run: &RunName, position: &Position);
 
     /// Deletes the run's record. It blocks until that is on disk.

@@ -42,10 +42,18 @@ impl Stream {
 
     /// An answer of one part.
     pub fn once(part: ReplyPart) -> Self {
-        Self::spawn(&Handle::current(), 2, String::new, async move |parts| {
-            parts.send(part).await.ok();
-            Ok(())
-        })
+        // Room for the part, and for `Done`.
+        let capacity = 2;
+        let waiting_for = String::new;
+        Self::spawn(
+            &Handle::current(),
+            capacity,
+            waiting_for,
+            async move |parts| {
+                parts.send(part).await.ok();
+                Ok(())
+            },
+        )
     }
 
     /// Returns the next part, or `Waiting` if none comes in time. The last part is `Done` or

@@ -84,14 +84,14 @@ impl JobService {
         })
     }
 
-    /// Waits for a free slot, and then runs the work.
+    /// Waits for the job's turn, and then runs the work.
     pub(super) async fn run_queued<Work: Future<Output = Result<Report, JobFailure>>>(
         &self,
         id: &JobId,
         cancel: &CancellationToken,
         work: impl FnOnce(Arc<Control>) -> Work,
     ) -> Result<Report, JobFailure> {
-        let _slot = cancel
+        let _permit = cancel
             .run_until_cancelled(self.slots.acquire())
             .await
             .ok_or_else(cancelled)?;

@@ -30,7 +30,8 @@ pub fn datasets(roots: &DataRoots, control: &Control) -> Result<Answer, Failure>
     while datasets.len() < MAX_FOUND
         && let Some((folder, depth)) = folders.pop_front()
     {
-        control.gauge.begin("looking", folder.display(), None);
+        let total = None;
+        control.gauge.begin("looking", folder.display(), total);
         control.check()?;
         if folder.join(INDEX).exists() {
             let mut listed = zwerm_dataset::jobs::listed(&folder, control);

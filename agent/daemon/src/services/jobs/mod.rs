@@ -58,7 +58,8 @@ pub struct JobService {
     history: Arc<StateFile>,
     /// Oldest first.
     local_jobs: Mutex<Vec<LocalJob>>,
-    /// One permit for each dataset job that may run at once.
+    /// One permit for each dataset job that may run at once. These are unrelated to the slots of
+    /// sharing and voting.
     slots: Semaphore,
     /// How many dataset jobs may be running or queued.
     max_dataset_jobs: usize,

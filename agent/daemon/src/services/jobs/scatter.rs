@@ -3,6 +3,8 @@
 //!
 //! A sender gives a share only to a node that its own command named. Sending skips the jobs' queue,
 //! so two scatters never wait for each other.
+//!
+//! A *share* here is the records that one receiver gets.
 
 use std::collections::HashMap;
 use std::io;
@@ -261,7 +263,8 @@ impl JobService {
         let mut last_progress = clock::now();
         let trying = async {
             loop {
-                control.gauge.begin("connecting", from, None);
+                let total = None;
+                control.gauge.begin("connecting", from, total);
                 let failure = match self.fetch(id, job, control.clone()).await {
                     Err(failure) if failure.kind == FailureKind::Unreachable => failure,
                     ended => return ended,

@@ -21,15 +21,21 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(3);
 /// Tests the paths to `peers` and this node's worker, and streams one report of both.
 pub fn examine(cluster: Arc<Cluster>, workers: Arc<Workers>, peers: Vec<NodeName>) -> Stream {
     let waiting_for = || "its peers and its worker".to_owned();
-    Stream::spawn(&Handle::current(), 2, waiting_for, async move |parts| {
-        let peers = peers.into_iter().take(MAX_PROBED);
-        let tests = join_all(peers.map(|peer| test_peer(&cluster.network, peer)));
-        let (paths, worker) = join(tests, workers.probe()).await;
-        cluster.announcements.announce_soon();
-        let report = DoctorReport { paths, worker };
-        parts.send(ReplyPart::Doctor { report }).await.ok();
-        Ok(())
-    })
+    let capacity = 2;
+    Stream::spawn(
+        &Handle::current(),
+        capacity,
+        waiting_for,
+        async move |parts| {
+            let peers = peers.into_iter().take(MAX_PROBED);
+            let tests = join_all(peers.map(|peer| test_peer(&cluster.network, peer)));
+            let (paths, worker) = join(tests, workers.probe()).await;
+            cluster.announcements.announce_soon();
+            let report = DoctorReport { paths, worker };
+            parts.send(ReplyPart::Doctor { report }).await.ok();
+            Ok(())
+        },
+    )
 }
 
 /// Tries a call, and a new lane to each of the peer's addresses. If no address works, it tries the

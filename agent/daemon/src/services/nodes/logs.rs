@@ -15,20 +15,26 @@ const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// has missed.
 pub fn stream(level: LogLevel, follow: bool) -> Stream {
     let waiting_for = || "its next line".to_owned();
-    Stream::spawn(&Handle::current(), 1, waiting_for, async move |parts| {
-        let mut reader = LogReader::new(level);
-        let (lines, _) = reader.read_new();
-        let mut has_listener = parts
-            .send(ReplyPart::Log { lines, skipped: 0 })
-            .await
-            .is_ok();
-        while follow && has_listener {
-            clock::sleep(POLL_INTERVAL).await;
-            let (lines, skipped) = reader.read_new();
-            if !lines.is_empty() {
-                has_listener = parts.send(ReplyPart::Log { lines, skipped }).await.is_ok();
+    let capacity = 1;
+    Stream::spawn(
+        &Handle::current(),
+        capacity,
+        waiting_for,
+        async move |parts| {
+            let mut reader = LogReader::new(level);
+            let (lines, _) = reader.read_new();
+            let mut has_listener = parts
+                .send(ReplyPart::Log { lines, skipped: 0 })
+                .await
+                .is_ok();
+            while follow && has_listener {
+                clock::sleep(POLL_INTERVAL).await;
+                let (lines, skipped) = reader.read_new();
+                if !lines.is_empty() {
+                    has_listener = parts.send(ReplyPart::Log { lines, skipped }).await.is_ok();
+                }
             }
-        }
-        Ok(())
-    })
+            Ok(())
+        },
+    )
 }

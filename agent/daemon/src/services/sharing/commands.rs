@@ -49,7 +49,9 @@ pub fn handler(service: Arc<SharingService>, action: Action, caller: Caller) -> 
                     if let Some(step) = step {
                         machine.cancel(now, &step, &caller.name).ok();
                     }
-                    machine.trainer_frozen(now, &member, true);
+                    // An evicted member is treated as a frozen one.
+                    let is_frozen = true;
+                    machine.trainer_frozen(now, &member, is_frozen);
                 });
                 Ok(service.round_log.evicted((&run, &name), &caller.name))
             })

@@ -85,8 +85,8 @@ impl Graphs {
         Ok(format!("stored the graph of run {run}"))
     }
 
-    /// Takes in the records that are new, and returns the graphs that have changed. An invalid
-    /// record leaves its run as it was.
+    /// Takes in the records that are new, and returns the graphs that have changed: each with its
+    /// version, or `None` if it was cleared. An invalid record leaves its run as it was.
     pub fn refresh(&self) -> Vec<(RunName, Option<(u64, Topology)>)> {
         let known = &mut *self.known.lock();
         let news = self.cluster.roster.records_under(RECORD_PREFIX, |record| {

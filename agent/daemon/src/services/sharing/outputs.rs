@@ -53,6 +53,7 @@ impl SharingService {
             }
             Output::Restart { member, kept } => {
                 let local_member = state.local_members.get_mut(&member)?;
+                // Dropping the old set aborts its pulls, here and for `Halt`.
                 local_member.pulls = JoinSet::new();
                 local_member.sum = Some(Arc::new(Sum::new(kept)));
             }

@@ -28,6 +28,7 @@ use crate::services::framework::{LeaveReason, LocalReply, LocalSession, unknown_
 /// One connection's state. A member stays attached for as long as the session that attached it.
 pub struct TrainerSession {
     service: Arc<SharingService>,
+    /// The trainer's process, if it is known. Without it, there is no watchdog.
     pid: Option<i32>,
     member: Option<MemberId>,
     watchdog: Option<AbortOnDropHandle<()>>,

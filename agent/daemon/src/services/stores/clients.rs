@@ -22,6 +22,7 @@ const GRACE: Duration = Duration::from_secs(1);
 /// What the endpoint knows of one connection.
 pub struct ClientState {
     pub number: ClientNo,
+    /// When the client connected.
     pub since: Moment,
     /// The inode of the client's socket, if it is on this machine and its process is still unknown.
     pub peer_socket: Cell<Option<u64>>,
@@ -30,6 +31,7 @@ pub struct ClientState {
     pub awaits_home: Cell<bool>,
     /// How many cancels the endpoint has answered itself. The home's answers to those are dropped.
     pub cancels_owed: Cell<usize>,
+    /// `None` unless the client is in the middle of a request or a reply.
     pub buffered: Cell<Option<Buffered>>,
     /// Tells its connection to close.
     pub evicted: Notify,
@@ -141,6 +143,7 @@ impl Clients {
             .into_iter()
             .filter_map(|state| Some((state.buffered.get()?, state)))
             .collect();
+        // Newest first, so that those beyond the limit are the ones that have stalled longest.
         stalled.sort_by_key(|(buffered, _)| std::cmp::Reverse(buffered.since));
         let mut total = 0;
         for (Buffered { bytes, since }, state) in stalled {

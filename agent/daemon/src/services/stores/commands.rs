@@ -84,7 +84,8 @@ impl StoreService {
                 FailureKind::Failed.because(format!("store {name} has been closed already"))
             );
         }
-        self.write_record(name, None)?;
+        let tombstone = None;
+        self.write_record(name, tombstone)?;
         Ok(format!("closed store {name}"))
     }
 
@@ -106,9 +107,10 @@ impl StoreService {
     fn ask(self: Arc<Self>, StoreQuestion { name, id, key }: StoreQuestion) -> Stream {
         let waiting_for = format!("store {name}");
         let bulk_runtime = self.bulk_runtime.clone();
+        let capacity = 1;
         Stream::spawn(
             &bulk_runtime,
-            1,
+            capacity,
             move || waiting_for.clone(),
             async move |parts| {
                 let answers = match key {

@@ -179,6 +179,7 @@ impl Endpoint {
                     client: state.number,
                     request,
                 });
+                // A home on this node has the request at once, so there is nothing to confirm.
                 0
             }
             Route::Uplink(uplink) => uplink.send(state.number, request),

@@ -24,6 +24,7 @@ pub fn is_alive(pid: u32) -> bool {
     process.is_ok_and(|mut process| process.state() != ProcessState::Gone)
 }
 
+/// The process's `RANK` variable, which torchrun sets. `None` if it has none, or cannot be read.
 fn rank(pid: u32) -> Option<u32> {
     let variables = fs::read(format!("/proc/{pid}/environ")).ok()?;
     let value = variables

@@ -67,6 +67,7 @@ impl Connection<'_> {
         Ok(read.is_ok_and(|length| length > 0))
     }
 
+    /// Returns `false` if the client closes before its greeting is complete.
     async fn read_greeting(&mut self) -> Result<bool, String> {
         while !self.input.starts_with(&GREETING) {
             if !GREETING.starts_with(&self.input) {

@@ -40,6 +40,8 @@ pub enum HomeRequest {
 pub struct StoreThread {
     pub requests: mpsc::Sender<HomeRequest>,
     context: Arc<StoreContext>,
+    /// Sending on it ends the thread and deletes the store's folder. Dropping it only ends the
+    /// thread.
     close: oneshot::Sender<()>,
 }
 

@@ -37,6 +37,7 @@ pub struct Uplink {
 
 struct State {
     /// A random id for this sequence of request numbers. It changes when the numbering restarts.
+    /// This is unrelated to sharing's epochs.
     epoch: u64,
     /// The home has not welcomed this epoch yet.
     is_new: bool,
@@ -46,6 +47,7 @@ struct State {
     bytes: usize,
     /// How many replies have been received.
     heard: u64,
+    /// `None` while a lane to the home is open and welcomed.
     disconnected_since: Option<Moment>,
 }
 

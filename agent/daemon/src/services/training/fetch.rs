@@ -149,7 +149,8 @@ impl Loader {
         &mut self,
         tries: usize,
     ) -> Result<Option<(String, Arc<Snapshot>)>, Failure> {
-        let run_view = self.service.runs.run_view(&self.asker, None);
+        let supposed_position = None;
+        let run_view = self.service.runs.run_view(&self.asker, supposed_position);
         let run_view = run_view.unwrap_or_default();
         let run = self.progress.lock().run.clone();
         let checkpoints = self.service.checkpoints.clone();
@@ -204,7 +205,8 @@ impl Loader {
 
     /// Asks two donors, those on this agent first. Each attempt starts one further down the list.
     fn ask_donors(&self, asked: &mut JoinSet<(MemberName, Result<Source>)>, tries: usize) {
-        let run_view = self.service.runs.run_view(&self.asker, None);
+        let supposed_position = None;
+        let run_view = self.service.runs.run_view(&self.asker, supposed_position);
         let is_local = |donor: &MemberInfo| donor.id.node == self.asker.node;
         let (mut donors, clients): (Vec<_>, Vec<_>) = (run_view.unwrap_or_default().donors)
             .into_iter()

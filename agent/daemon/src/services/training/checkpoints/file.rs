@@ -1,8 +1,8 @@
 //! Writes and reads a checkpoint's file. It holds the trainer's snapshot, a JSON manifest, and then
 //! the manifest's length and XXH3 hash, each a little-endian u64.
 //!
-//! The manifest has a hash of each block of the snapshot. The file appears under its name only once
-//! it is complete and on disk.
+//! The manifest has a hash of each *block* of the snapshot, which is a fixed-size range of its
+//! bytes. The file appears under its name only once it is complete and on disk.
 
 use std::fs::File;
 use std::io::{self, ErrorKind};

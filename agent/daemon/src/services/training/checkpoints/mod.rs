@@ -113,6 +113,7 @@ impl Checkpoints {
         run: &RunName,
         given: Result<(CheckpointInfo, Snapshot), String>,
     ) {
+        // The run counts as being written until the last clone of this is dropped.
         let writing = Arc::new(run.clone());
         self.writes.lock().push(Arc::downgrade(&writing));
         (self.requests.lock()).retain(|asked| asked.upgrade().is_some_and(|other| *other != *run));
