@@ -18,13 +18,14 @@ pub struct Grid {
 impl Grid {
     /// Bins the map into at most `width` columns and `height` rows.
     pub fn new(map: &Heatmap, (width, height): (usize, usize)) -> Self {
-        let (rows_a_bin, rows) = split(map.rows.len(), height);
-        let (columns_a_bin, columns) = split(map.columns.len(), width);
+        let (rows_per_bin, rows) = split(map.rows.len(), height);
+        let (columns_per_bin, columns) = split(map.columns.len(), width);
         let mut bins = vec![None::<Cell>; rows.len() * columns.len()];
         for cell in &map.cells {
-            let bin =
-                &mut bins[cell.row / rows_a_bin * columns.len() + cell.column / columns_a_bin];
+            let (row, column) = (cell.row / rows_per_bin, cell.column / columns_per_bin);
+            let bin = &mut bins[row * columns.len() + column];
             let is_worse = |held: Cell| match map.kind {
+                // A link's value is its bandwidth, so lower is worse.
                 MapKind::Links => cell.value < held.value,
                 _ => cell.value >= held.value,
             };

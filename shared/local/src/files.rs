@@ -44,7 +44,7 @@ pub fn replace(path: &Path, mode: u32, contents: &[u8]) -> io::Result<()> {
 
 /// Removes the temporary files that a crash in [`replace`] has left. Nobody else may be writing to
 /// `folder`.
-pub fn remove_drafts(folder: &Path) -> io::Result<()> {
+pub fn remove_temp_files(folder: &Path) -> io::Result<()> {
     for entry in std::fs::read_dir(folder)? {
         let entry = entry?;
         if entry.file_name().to_string_lossy().starts_with(TEMP_PREFIX) {

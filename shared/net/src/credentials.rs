@@ -182,6 +182,7 @@ fn from_text<T: DeserializeOwned>(
     prefix: &'static str,
     text: &str,
 ) -> Result<(Keypair, T), CredentialError> {
+    // Pasting can add line breaks, quotes or a byte order mark anywhere in the text.
     let is_stray = |c: &char| c.is_whitespace() || "\"'`\u{feff}".contains(*c);
     let cleaned: String = text.chars().filter(|c| !is_stray(c)).collect();
     let body = cleaned

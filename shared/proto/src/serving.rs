@@ -8,9 +8,10 @@
 //!
 //! - The entry node sends a [`SessionRequest`]. The server answers [`FromHop::Opened`], or refuses
 //!   with [`FromHop::Busy`] or [`FromHop::Lost`].
-//! - Unless this is the last hop, the entry node names the next hop's session in [`ToHop::Pass`].
+//! - Unless this is the last hop, the entry node names the next hop's session in
+//!   [`ToHop::ForwardTo`].
 //! - Inputs come as [`ToHop::Rows`], from the previous hop or from the entry node. The server
-//!   confirms them with [`FromHop::Has`].
+//!   confirms them with [`FromHop::Received`].
 //! - Outputs go to the next hop, and to the entry node as [`FromHop::Output`]. The entry node keeps
 //!   that copy, in case the next hop misses the rows or is replaced.
 //! - The entry node closes the channel, or the server ends the session with [`FromHop::Lost`].
@@ -331,7 +332,7 @@ pub struct SessionRequest {
     pub tokens: usize,
     pub mode: Mode,
     /// How many output rows the entry node already has. The server does not send those.
-    pub known: usize,
+    pub skip_rows: usize,
     /// The fingerprint of the entry node's head, if it uses one.
     pub fingerprint: Option<ModelFingerprint>,
 }
@@ -365,9 +366,8 @@ pub enum ToHop {
     /// Input rows, which may be repeated or out of order.
     Rows(Rows),
     /// From now on, also forward the outputs to this session on this node, which is the next hop.
-    /// `None` stops the forwarding, and the entry node then feeds the next hop itself. This is
-    /// unrelated to the struct [`Pass`].
-    Pass(Option<(NodeName, RequestId)>),
+    /// `None` stops the forwarding, and the entry node then feeds the next hop itself.
+    ForwardTo(Option<(NodeName, RequestId)>),
 }
 
 /// A message from the server of a session.
@@ -380,13 +380,13 @@ pub enum FromHop {
     Output {
         rows: Rows,
         /// The next hop's session, if the rows were also forwarded to it.
-        passed: Option<RequestId>,
+        forwarded_to: Option<RequestId>,
         /// How long the server took from having the input rows to having this output, including the
         /// wait for its worker.
         seconds: Duration,
     },
     /// How many input rows the server has had without a gap. This is sent twice a second.
-    Has(usize),
+    Received(usize),
     /// The session has failed, for that reason.
     Lost(String),
 }

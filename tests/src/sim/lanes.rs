@@ -66,7 +66,7 @@ impl Transfer {
         match packet.payload {
             Payload::Part { weight, bytes } => {
                 self.traffic.received += bytes.len() as u64;
-                self.traffic.owed[packet.from].parts = 0;
+                self.traffic.owed[packet.from].part_bytes = 0;
                 self.parts.insert(packet.from, (weight, bytes));
                 let ranks = 0..self.exchange.group.participants.len();
                 if self.parts.len()
@@ -82,7 +82,7 @@ impl Transfer {
             }
             Payload::Mean(bytes) => {
                 self.traffic.received += bytes.len() as u64;
-                self.traffic.owed[packet.from].means = 0;
+                self.traffic.owed[packet.from].mean_bytes = 0;
                 self.mean[self.exchange.slice(packet.from)].copy_from_slice(&bytes);
                 self.missing -= 1;
             }
@@ -103,7 +103,7 @@ impl Transfer {
         for chunk in self.exchange.chunks(self.exchange.rank) {
             let range = chunk.range.start - slice.start..chunk.range.end - slice.start;
             let part = |rank: &usize| &self.parts[rank].1[range.clone()];
-            let parts: Vec<_> = reducer.contributors().iter().map(part).collect();
+            let parts: Vec<_> = reducer.weighted_ranks().iter().map(part).collect();
             reducer.reduce(&chunk, &parts, &mut mean[range])?;
         }
         let mean = self.through_codec(self.exchange.rank, mean);

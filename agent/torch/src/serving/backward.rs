@@ -24,9 +24,9 @@ impl Server {
             return;
         };
         let span = session.blocks.range();
-        let rows = std::mem::take(&mut session.pending);
+        let received = std::mem::take(&mut session.pending);
         let blocks: Vec<_> = self.blocks.range(span).map(|(_, block)| block).collect();
-        let gradients = match recovery::catch_out_of_memory(|| self.gradients(&blocks, &rows)) {
+        let gradients = match recovery::catch_out_of_memory(|| self.gradients(&blocks, &received)) {
             Ok(gradients) => gradients,
             Err(error) => return self.agent.send(&[FromWorker::Session(id, refusal(error))]),
         };
@@ -38,7 +38,9 @@ impl Server {
                 end,
                 data: chunk.to_vec().into(),
             };
-            (self.agent).send(&[FromWorker::Session(id, Answer::Rows(rows, None))]);
+            let seconds_per_block = None;
+            let answer = Answer::Rows(rows, seconds_per_block);
+            self.agent.send(&[FromWorker::Session(id, answer)]);
             position = end;
         }
     }
@@ -48,21 +50,21 @@ impl Server {
         let received = self
             .engine
             .deserialize_rows(received, self.config.hidden_size);
-        let rows = received.size()[0] / 2;
-        let positions = Positions::new(&self.config, self.engine, 0..rows);
+        let row_count = received.size()[0] / 2;
+        let positions = Positions::new(&self.config, self.engine, 0..row_count);
         let forward = |block: &Block, x: &Tensor| {
             let segment = Segment {
                 position: 0,
-                rows,
+                rows: row_count,
                 cache: None,
             };
             block.forward(x, &mut [segment], &positions)
         };
-        let mut inputs = vec![received.narrow(0, 0, rows)];
+        let mut inputs = vec![received.narrow(0, 0, row_count)];
         for (index, block) in blocks[..blocks.len() - 1].iter().enumerate() {
             inputs.push(forward(block, &inputs[index]));
         }
-        let mut gradient = received.narrow(0, rows, rows);
+        let mut gradient = received.narrow(0, row_count, row_count);
         for (block, x) in blocks.iter().zip(inputs).rev() {
             let x = x.detach().set_requires_grad(true);
             (forward(block, &x) * &gradient).sum(None).backward();

@@ -19,7 +19,7 @@ use zwerm_proto::data::{Answer, Query, RecordQuery, Serializer};
 
 use self::arguments::{Nodes, serializer_parser};
 pub use self::jobs::{DatasetFile, JobCommand, Mask, Unmask, plan_job, print_job_result};
-pub use self::query::{dry_run_query, fetch_report, query_requests};
+pub use self::query::{address_query, dry_run_query, fetch_report};
 pub use self::report::print_report;
 use super::following;
 use crate::options::GlobalOptions;
@@ -113,7 +113,7 @@ impl Cat {
         };
         let session = global.session().await?;
         let query = Query::Records(printing);
-        let request = query_requests(&session.query_planner()?, query, &[node])?.remove(0);
+        let request = address_query(&session.query_planner()?, query, &[node])?.remove(0);
         let mut replies = session.stream(request).await?;
         while let Some(answer) = query::next_answer(&mut replies).await? {
             if let Answer::Text { text } = answer {
@@ -145,7 +145,7 @@ async fn ask_and_print(global: &GlobalOptions, query: Query, nodes: &[NodeName])
     if nodes.is_empty() {
         following::warn_of_absent_nodes(&session.cluster_state);
     }
-    let requests = query_requests(&session.query_planner()?, query, nodes)?;
+    let requests = address_query(&session.query_planner()?, query, nodes)?;
     report::print_answers(
         global,
         &query::ask_each(&session, requests).await?,

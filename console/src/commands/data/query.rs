@@ -1,6 +1,6 @@
 //! Asking agents about their datasets. Such a query changes nothing, and starts no job.
 //!
-//! `query_requests` addresses a query to nodes, and `ask_each` sends it.
+//! `address_query` addresses a query to nodes, and `ask_each` sends it.
 
 use std::time::{Duration, Instant};
 
@@ -19,10 +19,10 @@ use crate::output;
 /// How many nodes are asked at once.
 const CONCURRENCY: usize = 32;
 /// How long a node may wait for its disk before the query fails.
-const DISK_LIMIT: Duration = Duration::from_secs(120);
+const DISK_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// The query for each named node. With none named, it goes to all that are up.
-pub fn query_requests(
+pub fn address_query(
     planner: &Planner,
     query: Query,
     nodes: &[NodeName],
@@ -74,8 +74,8 @@ pub async fn next_answer(replies: &mut ReplyStream) -> Result<Option<Answer>, Fa
     let answer = loop {
         match replies.next().await {
             Ok(Some(ReplyPart::Data { answer })) => break Ok(Some(*answer)),
-            Ok(Some(ReplyPart::Waiting { text })) if began.elapsed() > DISK_LIMIT => {
-                let text = format!("{node} has waited {DISK_LIMIT:?} for {text}");
+            Ok(Some(ReplyPart::Waiting { text })) if began.elapsed() > DISK_TIMEOUT => {
+                let text = format!("{node} has waited {DISK_TIMEOUT:?} for {text}");
                 break Err(FailureKind::TimedOut.because(text));
             }
             Ok(Some(ReplyPart::Waiting { text })) => {
@@ -92,15 +92,15 @@ pub async fn next_answer(replies: &mut ReplyStream) -> Result<Option<Answer>, Fa
 
 /// Fetches one node's report of a job. `None` unless it is a dataset job that is done, and this
 /// console may query that node.
-pub async fn fetch_report(session: &Session, share: &JobStatus) -> Option<Report> {
-    if share.state != JobState::Done || share.is_allreduce() {
+pub async fn fetch_report(session: &Session, status: &JobStatus) -> Option<Report> {
+    if status.state != JobState::Done || status.is_allreduce() {
         return None;
     }
     let query = Query::Report {
-        job: share.id.clone(),
+        job: status.id.clone(),
     };
     let planner = session.query_planner().ok()?;
-    let requests = query_requests(&planner, query, std::slice::from_ref(&share.node)).ok()?;
+    let requests = address_query(&planner, query, std::slice::from_ref(&status.node)).ok()?;
     match ask_each(session, requests).await.ok()?.pop()? {
         (_, Answer::Report(report)) => Some(report),
         _ => None,

@@ -106,10 +106,10 @@ impl Exchange {
     pub fn traffic(&self) -> Traffic {
         let mut owed = vec![Owed::default(); self.group.participants.len()];
         for rank in self.mean_receivers() {
-            owed[rank].parts = self.slice(self.rank).len();
+            owed[rank].part_bytes = self.slice(self.rank).len();
         }
         for rank in self.reducers() {
-            owed[rank].means = self.slice(rank).len();
+            owed[rank].mean_bytes = self.slice(rank).len();
         }
         Traffic {
             owed,
@@ -123,10 +123,10 @@ impl Exchange {
             let text = format!("{} sent the weight {}", self.name(rank), weights[rank]);
             return Err(Fault::of(FaultKind::Other, self.name(rank), text));
         }
-        let contributors: Vec<_> = (0..weights.len())
+        let weighted_ranks: Vec<_> = (0..weights.len())
             .filter(|&rank| weights[rank] > 0.0)
             .collect();
-        let positive: Vec<_> = contributors.iter().map(|&rank| weights[rank]).collect();
+        let positive: Vec<_> = weighted_ranks.iter().map(|&rank| weights[rank]).collect();
         let weights = Weights::new(&positive).ok_or_else(|| {
             let ranks = (0..self.group.participants.len()).filter(|&rank| self.has_tensors(rank));
             let names = list(ranks.map(|rank| self.name(rank)));
@@ -135,7 +135,7 @@ impl Exchange {
         })?;
         Ok(Reducer {
             exchange: self,
-            contributors,
+            weighted_ranks,
             weights,
             total: positive.iter().sum::<f64>().min(f64::MAX),
         })
@@ -152,23 +152,23 @@ impl Exchange {
 /// Computes the weighted mean of this member's slice.
 pub struct Reducer<'a> {
     exchange: &'a Exchange,
-    contributors: Vec<usize>,
+    weighted_ranks: Vec<usize>,
     weights: Weights,
     /// The sum of the weights.
     pub total: f64,
 }
 
 impl Reducer<'_> {
-    /// The ranks that send parts, in the order that `reduce` takes them.
-    pub fn contributors(&self) -> &[usize] {
-        &self.contributors
+    /// The ranks that have a weight, and so send parts, in the order that `reduce` takes them.
+    pub fn weighted_ranks(&self) -> &[usize] {
+        &self.weighted_ranks
     }
 
     /// Writes the mean of one chunk's `parts`. The error names the member that sent NaN or
     /// infinity.
     pub fn reduce(&self, chunk: &Chunk, parts: &[&[u8]], mean: &mut [u8]) -> Result<(), Fault> {
         weighted_mean(chunk.dtype, parts, &self.weights, mean).map_err(|found| {
-            let name = self.exchange.name(self.contributors[found.part]);
+            let name = self.exchange.name(self.weighted_ranks[found.part]);
             let what = if found.value.is_nan() {
                 "NaN"
             } else {
@@ -196,11 +196,11 @@ impl Reducer<'_> {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Owed {
     /// The bytes of the peer's part of this member's slice.
-    pub parts: usize,
+    pub part_bytes: usize,
     /// The bytes of the mean of the peer's slice.
-    pub means: usize,
+    pub mean_bytes: usize,
     /// A mean is waiting for room in the lane to this peer.
-    pub blocked: bool,
+    pub is_send_blocked: bool,
 }
 
 /// How far an exchange has come.
@@ -222,9 +222,9 @@ impl Traffic {
 
     /// The ranks furthest behind. Parts come first: until they arrive, no means can go out.
     pub(super) fn laggards(&self) -> Vec<usize> {
-        let behind = self.furthest(|owed| owed.parts);
+        let behind = self.furthest(|owed| owed.part_bytes);
         behind
-            .or_else(|| self.furthest(|owed| owed.means))
+            .or_else(|| self.furthest(|owed| owed.mean_bytes))
             .unwrap_or_default()
     }
 
@@ -232,9 +232,9 @@ impl Traffic {
     /// missing parts, or else missing means. A missing mean counts only if its reducer
     /// `has_finished`, since otherwise that reducer may itself be waiting for another member.
     pub(super) fn stuck(&self, has_finished: impl Fn(usize) -> bool) -> Vec<usize> {
-        let unsent = |rank: &usize| self.owed[*rank].means > 0 && has_finished(*rank);
-        (self.furthest(|owed| owed.blocked.into()))
-            .or_else(|| self.furthest(|owed| owed.parts))
+        let unsent = |rank: &usize| self.owed[*rank].mean_bytes > 0 && has_finished(*rank);
+        (self.furthest(|owed| owed.is_send_blocked.into()))
+            .or_else(|| self.furthest(|owed| owed.part_bytes))
             .unwrap_or_else(|| (0..self.owed.len()).filter(unsent).collect())
     }
 

@@ -1,6 +1,6 @@
 //! Findings about a machine: its disks, its GPUs, its memory and the agent's descriptors.
 //!
-//! Start at [`of_readings`], which diagnoses one node.
+//! Start at [`hardware_findings`], which diagnoses one node.
 
 use std::collections::BTreeMap;
 
@@ -27,15 +27,17 @@ pub(super) fn findings(cluster: &ClusterState) -> Vec<Finding> {
         let Some((summary, readings)) = node.summary.as_ref().zip(node.readings()) else {
             continue;
         };
-        for finding in of_readings(&node.name, readings) {
+        for finding in hardware_findings(&node.name, readings) {
             let users = gpu_users(node, readings, &finding);
             let finding = finding.with_evidence(users);
-            let part = match finding.kind {
+            // Without the node's name, the ids of agents on one host are equal, and so merge.
+            // Each agent has its own descriptors.
+            let id_on_host = match finding.kind {
                 FindingKind::DescriptorsLow => finding.id.clone(),
                 _ => finding.id.replacen(&format!(":{}", node.name), "", 1),
             };
             findings
-                .entry((&summary.host, part))
+                .entry((&summary.host, id_on_host))
                 .and_modify(|first| first.nodes.push(node.name.clone()))
                 .or_insert(finding);
         }
@@ -61,12 +63,15 @@ fn gpu_id(node: &NodeName, gpu: &Gpu) -> String {
 }
 
 /// The findings about one node's readings.
-pub fn of_readings(node: &NodeName, readings: &Readings) -> Vec<Finding> {
+pub fn hardware_findings(node: &NodeName, readings: &Readings) -> Vec<Finding> {
     let disks = readings
         .disks
         .iter()
-        .filter_map(|own| disk_finding(node, own));
-    let gpus = readings.gpus.iter().flat_map(|own| gpu_findings(node, own));
+        .filter_map(|disk| disk_finding(node, disk));
+    let gpus = readings
+        .gpus
+        .iter()
+        .flat_map(|gpus| gpu_findings(node, gpus));
     let all = disks.chain(gpus).chain(memory_finding(node, readings));
     (all.chain(descriptors_finding(node, readings)))
         .map(|finding| {
@@ -86,8 +91,8 @@ fn disk_finding(node: &NodeName, disk: &Disk) -> Option<Finding> {
         return Some(Finding::new(id, FindingKind::DiskHung, text, remedy));
     }
     let limit = |(share, bytes): (f64, u64)| ((share * disk.total as f64) as u64).min(bytes);
-    // Hysteresis: a disk whose free space hovers round a limit keeps its finding, because
-    // `least_free` is tested. A disk with twice the limit free loses the finding at once.
+    // Hysteresis: a disk whose free space hovers round a limit keeps its finding, because its
+    // recent minimum is tested. A disk with twice the limit free loses the finding at once.
     let is_below = |mark| disk.least_free < limit(mark) && disk.free < 2 * limit(mark);
     let lacks_inodes = (disk.inodes_free as f64) < FEW_INODES * disk.inodes_total as f64;
     let soon = disk.full_in().filter(|left| *left < SOON);
@@ -130,7 +135,7 @@ fn gpu_findings(node: &NodeName, gpus: &Gpus) -> Vec<Finding> {
             return gpus
                 .devices
                 .iter()
-                .filter_map(|own| gpu_finding(node, own))
+                .filter_map(|gpu| gpu_finding(node, gpu))
                 .collect();
         }
     };
@@ -140,10 +145,15 @@ fn gpu_findings(node: &NodeName, gpus: &Gpus) -> Vec<Finding> {
     vec![Finding::new(id, FindingKind::GpuFault, text, remedy).with_severity(severity)]
 }
 
-/// What an Xid means by NVIDIA's catalogue, and whether the hardware is at fault rather than a
-/// program.
-fn xid(code: u64) -> (&'static str, bool) {
-    match code {
+/// A GPU error, as NVIDIA's catalogue describes it.
+struct Xid {
+    meaning: &'static str,
+    /// The hardware is at fault, rather than a program.
+    is_hardware_fault: bool,
+}
+
+fn xid(code: u64) -> Xid {
+    let (meaning, is_hardware_fault) = match code {
         13 | 31 | 43 | 45 => ("a fault of a program on it", false),
         63 | 92 | 94 => ("a memory error that it has contained", false),
         48 | 64 | 95 | 140 => ("a memory error that it could not correct", true),
@@ -151,17 +161,25 @@ fn xid(code: u64) -> (&'static str, bool) {
         79 => ("it has fallen off the bus", true),
         119 | 120 => ("its system processor has failed", true),
         _ => ("see NVIDIA's catalogue", false),
+    };
+    Xid {
+        meaning,
+        is_hardware_fault,
     }
 }
 
 fn gpu_finding(node: &NodeName, gpu: &Gpu) -> Option<Finding> {
     let replace = format!("`zwerm node drain {node}`, then reset or replace that GPU");
-    let worst = gpu.xids.iter().copied().max_by_key(|code| xid(*code).1);
-    let had = |code| format!("has had Xid {code}: {}", xid(code).0);
+    let worst = gpu
+        .xids
+        .iter()
+        .copied()
+        .max_by_key(|code| xid(*code).is_hardware_fault);
+    let had = |code| format!("has had Xid {code}: {}", xid(code).meaning);
     let fault = FindingKind::GpuFault;
     let grave = Severity::Grave;
     let (kind, severity, state, remedy) = match (worst, gpu.ecc_uncorrected, &gpu.throttled) {
-        (Some(code), ..) if xid(code).1 => (fault, grave, had(code), replace),
+        (Some(code), ..) if xid(code).is_hardware_fault => (fault, grave, had(code), replace),
         _ if gpu.lost => (fault, grave, "is missing".to_owned(), replace),
         (_, Some(errors @ 1..), _) => {
             let errors = count(errors as usize, "uncorrected ECC error");

@@ -36,7 +36,7 @@ pub use cluster_state::{ClusterState, NodeInfo, Probed};
 pub use drain::{Cost, Impact};
 pub use findings::{Finding, FindingKind, Severity, is_healthy};
 pub use graphs::{GraphMember, RunGraph};
-pub use hardware::of_readings as hardware_findings;
+pub use hardware::hardware_findings;
 pub use models::ServedModel;
 pub use pace::Pacing;
 pub use patch::{NodePatch, Part, Patch};

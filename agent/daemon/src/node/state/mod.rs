@@ -66,7 +66,7 @@ impl StateDir {
                 TryLockError::Error(error) => return Err(error).with_context(place),
             }
         }
-        files::remove_drafts(path).with_context(place)?;
+        files::remove_temp_files(path).with_context(place)?;
         let folder = Self {
             path: path.to_owned(),
             _lock: lock,

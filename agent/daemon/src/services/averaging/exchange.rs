@@ -253,7 +253,7 @@ impl Transfer {
             metered
                 .read_chunk(codec, &chunk, &mut frame, values)
                 .await?;
-            self.meter.traffic().owed[reducer].means -= chunk.range.len();
+            self.meter.traffic().owed[reducer].mean_bytes -= chunk.range.len();
         }
         Ok(())
     }

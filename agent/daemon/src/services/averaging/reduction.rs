@@ -1,5 +1,7 @@
 //! A member's side of an exchange as a reducer: it receives the others' parts of its slice, and
 //! sends each of them the weighted mean, one chunk at a time.
+//!
+//! Start at [`Transfer::reduce`].
 
 use std::io;
 use std::sync::Arc;
@@ -19,8 +21,8 @@ use super::pipes::{Arrival, LocalContributor, Pipe};
 
 /// Chunks of each contributor's part that may be in memory: one being summed, one being read.
 const PARTS_AHEAD: usize = 2;
-/// Chunks of the mean that may queue for one slow lane before the reducer waits too. Many may if
-/// they lie in the member's own buffer, and few if they take memory of their own.
+/// Chunks of the mean that may queue for one slow lane before the reducer waits too. Chunks in the
+/// member's own buffer cost no extra memory, so more of those may queue.
 const MEANS_AHEAD_IN_PLACE: usize = 256;
 const MEANS_AHEAD: usize = 32;
 
@@ -41,8 +43,10 @@ impl MeanChunk {
 
 /// How one member's part reaches the reducer, and how the mean gets back to it.
 enum Contributor {
-    /// The reducer itself, or an auxiliary member, which has no part.
-    None,
+    /// An auxiliary member, which sends no part and gets no mean.
+    Auxiliary,
+    /// The reducer itself, which reads its part from its own buffers.
+    Own,
     /// Queues to the task that serves its lane. `spare` returns emptied buffers for reuse.
     Lane {
         parts: mpsc::Receiver<Vec<u8>>,
@@ -67,7 +71,8 @@ impl Transfer {
         let plan = &self.plan;
         let mut weights = vec![0.0; plan.group.participants.len()];
         weights[plan.rank] = plan.weight;
-        let mut contributors: Vec<_> = weights.iter().map(|_| Contributor::None).collect();
+        let mut contributors: Vec<_> = weights.iter().map(|_| Contributor::Auxiliary).collect();
+        contributors[plan.rank] = Contributor::Own;
         let mut missing: Vec<_> = plan.mean_receivers().collect();
         let mut lanes = JoinSet::new();
         let pipes = &self.service.pipes;
@@ -77,6 +82,7 @@ impl Transfer {
         while !missing.is_empty() {
             let Arrival { from, header, pipe } = arrivals.recv().await.ok_or_else(stopped_fault)?;
             let rank = header.from;
+            // Ignore a second pipe from one member, and a pipe from the wrong node.
             if !missing.contains(&rank) || plan.group.participants[rank].ticket.member.node != from
             {
                 continue;
@@ -84,7 +90,7 @@ impl Transfer {
             missing.retain(|other| *other != rank);
             weights[rank] = header.weight;
             if header.weight == 0.0 || matches!(pipe, Pipe::Memory(_)) {
-                self.meter.traffic().owed[rank].parts = 0;
+                self.meter.traffic().owed[rank].part_bytes = 0;
             }
             contributors[rank] = match pipe {
                 Pipe::Memory(local) => Contributor::Memory(local),
@@ -102,8 +108,8 @@ impl Transfer {
                 }
             };
         }
-        // If a lane fails, the sum finds its queue closed and stops, and the lane gives the cause.
-        let is_complete = self.sum(&weights, contributors, mean).await?;
+        // If a lane fails, its queue closes and this returns early. The lane gives the cause.
+        let is_complete = self.reduce_and_send(&weights, contributors, mean).await?;
         join_tasks(&mut lanes).await?;
         if is_complete {
             Ok(())
@@ -114,56 +120,44 @@ impl Transfer {
 
     /// Computes the mean chunk by chunk, and hands it to each contributor. Returns `false` if a
     /// lane's task ended first.
-    async fn sum(
+    async fn reduce_and_send(
         &self,
         weights: &[f64],
         mut contributors: Vec<Contributor>,
         mut mean: Option<Window>,
     ) -> Result<bool, Fault> {
-        let refuse = |fault: &Fault| _ = self.refusal.set(fault.clone());
-        let reducer = self.plan.reducer(weights).inspect_err(refuse)?;
+        let record_refusal = |fault: &Fault| _ = self.refusal.set(fault.clone());
+        let reducer = self.plan.reducer(weights).inspect_err(record_refusal)?;
         let codec = self.plan.schema.codec;
         self.meter.traffic().weight = Some(reducer.total);
-        let mut part_buffers: Vec<Vec<u8>> =
-            reducer.contributors().iter().map(|_| Vec::new()).collect();
+        let ranks = reducer.weighted_ranks();
+        let mut part_buffers = vec![Vec::new(); ranks.len()];
         let mut frame = Vec::new();
         for chunk in self.plan.chunks(self.plan.rank) {
-            for (&rank, buffer) in reducer.contributors().iter().zip(&mut part_buffers) {
-                if let Contributor::Lane { parts, .. } = &mut contributors[rank] {
-                    let Some(part) = parts.recv().await else {
-                        return Ok(false);
-                    };
-                    *buffer = part;
-                }
+            if !receive_parts(&mut contributors, ranks, &mut part_buffers).await {
+                return Ok(false);
             }
-            let sources = reducer.contributors().iter().zip(&mut part_buffers);
+            let sources = ranks.iter().zip(&mut part_buffers);
             let parts = sources.map(|(&rank, buffer)| match &contributors[rank] {
                 Contributor::Lane { .. } => &buffer[..],
                 Contributor::Memory(local) => {
                     local.buffers.local_part(codec, &chunk, buffer, &mut frame)
                 }
-                Contributor::None => self.buffers.local_part(codec, &chunk, buffer, &mut frame),
+                Contributor::Own => self.buffers.local_part(codec, &chunk, buffer, &mut frame),
+                Contributor::Auxiliary => unreachable!("an auxiliary member has no weight"),
             });
             let parts: Vec<_> = parts.collect();
             let mut mean_chunk = match &mut mean {
                 Some(mean) => MeanChunk::InPlace(mean.take(chunk.range.len())),
                 None => MeanChunk::Owned(vec![0; chunk.range.len()]),
             };
-            (reducer.reduce(&chunk, &parts, mean_chunk.bytes_mut())).inspect_err(refuse)?;
+            (reducer.reduce(&chunk, &parts, mean_chunk.bytes_mut())).inspect_err(record_refusal)?;
             let frame_to_send = self.encode_mean(&chunk, mean_chunk.bytes_mut());
             self.deliver_locally(&chunk, mean_chunk.bytes_mut(), &contributors, weights);
             let mean_chunk = Arc::new(frame_to_send.map_or(mean_chunk, MeanChunk::Owned));
-            for (&rank, buffer) in reducer.contributors().iter().zip(&mut part_buffers) {
-                if let Contributor::Lane { spare, .. } = &contributors[rank] {
-                    spare.try_send(std::mem::take(buffer)).ok();
-                }
-            }
-            for contributor in &contributors {
-                if let Contributor::Lane { means, .. } = contributor
-                    && means.send(mean_chunk.clone()).await.is_err()
-                {
-                    return Ok(false);
-                }
+            recycle_buffers(&contributors, ranks, &mut part_buffers);
+            if !send_mean(&contributors, &mean_chunk).await {
+                return Ok(false);
             }
             tokio::task::consume_budget().await;
         }
@@ -195,7 +189,7 @@ impl Transfer {
         contributors: &[Contributor],
         weights: &[f64],
     ) {
-        let size = self.plan.schema.codec.wire_size(chunk.dtype, values.len()) as u64;
+        let mean_bytes = self.plan.schema.codec.wire_size(chunk.dtype, values.len()) as u64;
         for (contributor, &weight) in contributors.iter().zip(weights) {
             let Contributor::Memory(local) = contributor else {
                 continue;
@@ -205,13 +199,12 @@ impl Transfer {
             if let Some(theirs) = local.mean.upgrade() {
                 theirs.lock().take(values.len()).copy_from_slice(values);
             }
-            let part = if weight > 0.0 { size } else { 0 };
-            for (meter, sent, received) in [(&self.meter, size, part), (&local.meter, part, size)] {
-                let traffic = &mut *meter.traffic();
-                traffic.sent += sent;
-                traffic.received += received;
-            }
-            local.meter.traffic().owed[self.plan.rank].means -= values.len();
+            let part_bytes = if weight > 0.0 { mean_bytes } else { 0 };
+            self.meter.traffic().sent += mean_bytes;
+            self.meter.traffic().received += part_bytes;
+            local.meter.traffic().sent += part_bytes;
+            local.meter.traffic().received += mean_bytes;
+            local.meter.traffic().owed[self.plan.rank].mean_bytes -= values.len();
         }
     }
 
@@ -240,7 +233,7 @@ impl Transfer {
                     metered
                         .read_chunk(codec, &chunk, &mut frame, &mut part)
                         .await?;
-                    self.meter.traffic().owed[header.from].parts -= chunk.range.len();
+                    self.meter.traffic().owed[header.from].part_bytes -= chunk.range.len();
                     parts.send(part).await.map_err(|_| cut_short())?;
                 }
             }
@@ -249,7 +242,7 @@ impl Transfer {
         let sending = async {
             for _ in self.plan.chunks(self.plan.rank) {
                 let mean_chunk = means.recv().await.ok_or_else(cut_short)?;
-                self.meter.traffic().owed[header.from].blocked = true;
+                self.meter.traffic().owed[header.from].is_send_blocked = true;
                 match &*mean_chunk {
                     MeanChunk::InPlace(window) => {
                         self.meter
@@ -262,7 +255,7 @@ impl Transfer {
                     }
                 }
                 writer.flush().await?;
-                self.meter.traffic().owed[header.from].blocked = false;
+                self.meter.traffic().owed[header.from].is_send_blocked = false;
             }
             Ok(())
         };
@@ -270,13 +263,52 @@ impl Transfer {
         // A plain lane carries this member's own pages until the other side has read them. If this
         // member reported before then, a retry could overwrite them while the other side commits.
         if lane::is_plain(&channel.lane) {
-            self.meter.traffic().owed[header.from].blocked = true;
+            self.meter.traffic().owed[header.from].is_send_blocked = true;
             channel.lane.read_u8().await?;
-            self.meter.traffic().owed[header.from].blocked = false;
+            self.meter.traffic().owed[header.from].is_send_blocked = false;
         }
         channel.release();
         Ok(())
     }
+}
+
+/// Receives the next chunk from each of these ranks that has a lane, into that rank's buffer.
+/// Returns `false` if a lane's task has ended.
+async fn receive_parts(
+    contributors: &mut [Contributor],
+    ranks: &[usize],
+    buffers: &mut [Vec<u8>],
+) -> bool {
+    for (&rank, buffer) in ranks.iter().zip(buffers) {
+        if let Contributor::Lane { parts, .. } = &mut contributors[rank] {
+            let Some(part) = parts.recv().await else {
+                return false;
+            };
+            *buffer = part;
+        }
+    }
+    true
+}
+
+/// Returns the buffers that [`receive_parts`] has taken to their lanes' tasks.
+fn recycle_buffers(contributors: &[Contributor], ranks: &[usize], buffers: &mut [Vec<u8>]) {
+    for (&rank, buffer) in ranks.iter().zip(buffers) {
+        if let Contributor::Lane { spare, .. } = &contributors[rank] {
+            spare.try_send(std::mem::take(buffer)).ok();
+        }
+    }
+}
+
+/// Queues a chunk of the mean for each lane. Returns `false` if a lane's task has ended.
+async fn send_mean(contributors: &[Contributor], chunk: &Arc<MeanChunk>) -> bool {
+    for contributor in contributors {
+        if let Contributor::Lane { means, .. } = contributor
+            && means.send(chunk.clone()).await.is_err()
+        {
+            return false;
+        }
+    }
+    true
 }
 
 /// Makes both ends of the queues between the reducer and one lane's task. `in_place` says that the

@@ -29,7 +29,7 @@ use crate::services::framework::handles::AllReduce;
 const MAX_RUNNING: usize = 4;
 
 /// What this node averages.
-enum Allreduce {
+enum Work {
     File {
         input: PathBuf,
         output: PathBuf,
@@ -59,7 +59,7 @@ impl JobService {
     /// Starts the job in the background. It resolves paths, so it may block.
     pub fn start_allreduce(self: &Arc<Self>, job: AllreduceJob) -> Result<(), Failure> {
         let node = self.cluster.node.name.clone();
-        let work = Allreduce::new(&job, &node, &self.roots)?;
+        let work = Work::new(&job, &node, &self.roots)?;
         let title = match &job.source {
             Source::File { input, output, .. } => format!("average {input} to {output}"),
             _ => "test the network".to_owned(),
@@ -69,9 +69,9 @@ impl JobService {
             ..JobStatus::new(job.id.clone(), node, job.nodes.clone(), ALLREDUCE, title)
         };
         let cancel = match work {
-            Allreduce::File { .. } => self.register_durably(status, MAX_RUNNING)?,
+            Work::File { .. } => self.register_durably(status, MAX_RUNNING)?,
             // A probe leaves nothing behind, and must work on a node whose disk is full.
-            Allreduce::Probe { .. } => self.register(status, MAX_RUNNING)?,
+            Work::Probe { .. } => self.register(status, MAX_RUNNING)?,
         };
         tokio::spawn(self.clone().run_allreduce(job, work, cancel));
         Ok(())
@@ -81,33 +81,35 @@ impl JobService {
     async fn run_allreduce(
         self: Arc<Self>,
         job: AllreduceJob,
-        work: Allreduce,
+        work: Work,
         cancel: CancellationToken,
     ) {
         let show_stage =
             |text: &str| self.update(&job.id, |local_job| local_job.status.text = text.to_owned());
-        let own_fault =
+        let local_failure =
             |error: anyhow::Error| JobFailure::here(Failure::from_chain(error.as_ref()));
-        let averaging = async {
+        let average_and_deliver = async {
             let averaged = tokio::select! {
                 biased;
-                averaged = work.average(&self.averaging, &job, show_stage) => averaged.map_err(own_fault),
+                averaged = work.average(&self.averaging, &job, show_stage) => averaged.map_err(local_failure),
                 fault = self.partner_failure(&job.id, &job.nodes) => Err(fault),
                 () = cancel.cancelled() => Err(cancelled()),
             };
             // A committed mean is delivered whatever becomes of the others.
-            averaged?.deliver(show_stage).await.map_err(own_fault)
+            averaged?.deliver(show_stage).await.map_err(local_failure)
         };
         self.history.save_soon();
-        let ended = averaging.await;
-        let done = |(text, result)| {
+        let ended = average_and_deliver.await;
+        let record_result = |(text, result)| {
             move |status: &mut JobStatus| (status.text, status.result) = (text, Some(result))
         };
-        self.end(&job.id, ended.map(done), JobState::Failed).await;
+        let state_on_error = JobState::Failed;
+        self.end(&job.id, ended.map(record_result), state_on_error)
+            .await;
     }
 }
 
-impl Allreduce {
+impl Work {
     /// Works out this node's share of the job. It fails if a file would be overwritten without the
     /// operator's consent.
     fn new(job: &AllreduceJob, node: &NodeName, roots: &DataRoots) -> Result<Self, Failure> {

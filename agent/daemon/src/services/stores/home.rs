@@ -134,7 +134,7 @@ impl Home {
     /// Blocks until every input so far would survive a power cut.
     pub fn sync(&self) -> Result<(), String> {
         self.fault().map_or(Ok(()), Err)?;
-        let sync = self.state.borrow_mut().journal.sync();
+        let sync = self.state.borrow_mut().journal.prepare_sync();
         sync().map_err(|error| format!("cannot sync its journal: {error}"))
     }
 
@@ -211,7 +211,7 @@ impl Home {
         self.apply(&Input::Tick);
         let state = &mut *self.state.borrow_mut();
         if is_idle(state.syncing.as_ref()) && !state.journal.is_synced() {
-            state.syncing = Some(self.in_background("sync", state.journal.sync()));
+            state.syncing = Some(self.in_background("sync", state.journal.prepare_sync()));
         }
         if state.journal.needs_compaction(&state.store) && is_idle(state.compacting.as_ref()) {
             let work = state.journal.compact(state.store.clone());

@@ -1,7 +1,7 @@
 //! A store on disk: a snapshot, and a write-ahead log of the inputs since then.
 //!
-//! `Journal::open` replays the log. After that, inputs go through `push`, `write` and `sync`. The
-//! store's folder holds:
+//! `Journal::open` replays the log. After that, inputs go through `push`, `write` and
+//! `prepare_sync`. The store's folder holds:
 //!
 //! - `snapshot`: the store after some number of inputs.
 //! - `journal-N`: the inputs from number N on. A new file can begin while a snapshot is written.
@@ -66,11 +66,10 @@ pub struct Journal {
     /// Records that have been pushed and not written yet.
     pending: Vec<u8>,
     /// How many inputs the store has had in all, including pending inputs.
-    inputs: u64,
+    input_count: u64,
     /// How many of the inputs have been written.
-    written: u64,
-    /// The size of the inputs since the last snapshot.
-    backlog: u64,
+    written_count: u64,
+    bytes_since_snapshot: u64,
     is_synced: bool,
 }
 
@@ -207,18 +206,18 @@ impl Journal {
             synced_count: Arc::new(open_private(&folder.join(SYNCED))?),
             length: 0,
             pending: Vec::new(),
-            inputs,
-            written: 0,
-            backlog: 0,
+            input_count: inputs,
+            written_count: 0,
+            bytes_since_snapshot: 0,
             is_synced: true,
         };
         let Leftovers { torn, unneeded } = journal.replay_files(files, &mut store)?;
         let synced = synced_count(&journal.synced_count)?.unwrap_or(0);
         ensure!(
-            journal.inputs >= synced,
+            journal.input_count >= synced,
             "{} holds {} of the {synced} changes that were written there",
             folder.display(),
-            journal.inputs
+            journal.input_count
         );
         if !torn.is_empty() {
             // A full disk is the usual cause of a torn end, and must not keep the store closed.
@@ -226,21 +225,21 @@ impl Journal {
             journal.file.set_len(journal.length)?;
         }
         unneeded.iter().try_for_each(fs::remove_file)?;
-        files::remove_drafts(folder)?;
+        files::remove_temp_files(folder)?;
         File::open(folder)?.sync_all()?;
-        journal.written = journal.inputs;
+        journal.written_count = journal.input_count;
         Ok((journal, store, torn.len() as u64))
     }
 
     /// Replays the files that follow on from the snapshot without a gap, and continues the last.
     fn replay_files(&mut self, files: Vec<(u64, PathBuf)>, store: &mut Store) -> Result<Leftovers> {
-        let snapshot_inputs = self.inputs;
+        let snapshot_inputs = self.input_count;
         let mut torn = Vec::new();
         let mut unneeded = Vec::new();
         for (first, path) in files {
             let is_in_snapshot = first < snapshot_inputs;
             // A power cut may leave a later file without the end of the one before.
-            let is_after_gap = first != self.inputs || !torn.is_empty();
+            let is_after_gap = first != self.input_count || !torn.is_empty();
             if is_in_snapshot {
                 unneeded.push(path);
             } else if is_after_gap {
@@ -284,15 +283,15 @@ impl Journal {
             // The clients that these replies were for are gone.
             while store.poll_local().is_some() {}
             valid_bytes += (HEADER + body.len()) as u64;
-            self.inputs += 1;
+            self.input_count += 1;
         }
-        self.backlog += valid_bytes;
+        self.bytes_since_snapshot += valid_bytes;
         Ok(valid_bytes)
     }
 
     pub fn push(&mut self, at: Duration, input: &Input) {
         append(&TimedInput { at, input }, &mut self.pending);
-        self.inputs += 1;
+        self.input_count += 1;
     }
 
     /// Whether there are inputs to write.
@@ -308,10 +307,10 @@ impl Journal {
         }
         self.file.write_all_at(&self.pending, self.length)?;
         self.length += self.pending.len() as u64;
-        self.backlog += self.pending.len() as u64;
+        self.bytes_since_snapshot += self.pending.len() as u64;
         self.pending.clear();
         self.pending.shrink_to(KEPT_BUFFER);
-        self.written = self.inputs;
+        self.written_count = self.input_count;
         self.is_synced = false;
         Ok(())
     }
@@ -321,11 +320,11 @@ impl Journal {
     }
 
     /// Returns a blocking function that makes all written inputs survive a power cut.
-    pub fn sync(&mut self) -> impl FnOnce() -> io::Result<()> + use<> {
+    pub fn prepare_sync(&mut self) -> impl FnOnce() -> io::Result<()> + use<> {
         let file = self.file.clone();
         let synced_count = self.synced_count.clone();
         let mut count = Vec::new();
-        append(&self.written, &mut count);
+        append(&self.written_count, &mut count);
         self.is_synced = true;
         move || {
             file.sync_data()?;
@@ -335,16 +334,18 @@ impl Journal {
 
     /// Whether it is time to compact.
     pub fn needs_compaction(&self, store: &Store) -> bool {
-        !self.has_unwritten() && self.backlog > MIN_BYTES_TO_COMPACT.max(2 * store.bytes())
+        !self.has_unwritten()
+            && self.bytes_since_snapshot > MIN_BYTES_TO_COMPACT.max(2 * store.bytes())
     }
 
     /// Begins a new file of inputs. Returns a blocking function that writes a snapshot of `store`,
     /// and deletes the older files.
     pub fn compact(&mut self, store: Store) -> io::Result<impl FnOnce() -> io::Result<()> + use<>> {
         let folder = self.folder.clone();
-        let inputs = self.inputs;
-        self.backlog = 0;
-        // The count of synced inputs must not run ahead of the old file, or of the new one's name.
+        let inputs = self.input_count;
+        self.bytes_since_snapshot = 0;
+        // Sync the old file and the new one's directory entry first, so that `synced` never counts
+        // inputs that a power cut could lose.
         self.file.sync_data()?;
         let new = open_inputs(&folder, inputs)?;
         File::open(&folder)?.sync_all()?;
@@ -414,7 +415,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let (mut journal, mut store, _) = open(folder.path());
         (1..=3).for_each(|number| set(&mut journal, &mut store, number));
-        journal.sync()().unwrap();
+        journal.prepare_sync()().unwrap();
         let path = folder.path().join("journal-0");
         let whole = fs::read(&path).unwrap();
         for at in 0..whole.len() {

@@ -21,7 +21,7 @@ use self::browser::Browser;
 use self::form::{Form, Submitted};
 use self::query_cache::NodeQuery;
 use crate::client::StreamRequest;
-use crate::commands::data::{Mask, Unmask, query_requests};
+use crate::commands::data::{Mask, Unmask, address_query};
 use crate::commands::job::Cancel;
 use crate::operation::{Planner, target_names};
 use crate::show;
@@ -227,7 +227,7 @@ impl View for JobsView {
         }
         let NodeQuery { node, query } = wanted;
         let requests = Planner::for_query(cluster_state, context.permission)
-            .and_then(|planner| query_requests(&planner, query, &[node]));
+            .and_then(|planner| address_query(&planner, query, &[node]));
         match requests {
             Ok(mut requests) => {
                 let request = StreamRequest::command(cluster_state, requests.pop()?);

@@ -4,13 +4,13 @@
 //! Start at [`Attempt::advance`]. A *rank* here is a member's index in the group.
 
 mod obstacles;
+mod progress;
 mod reports;
-mod transfer;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use self::transfer::Transfer;
+use self::progress::Progress;
 use super::commit::{AttemptRecord, CommitState, Decision, Peer};
 use super::config::RESEND_INTERVAL;
 use super::context::Context;
@@ -50,7 +50,7 @@ pub(super) struct Attempt {
     exchange: Exchange,
     /// The bytes that this member sends and receives if no weight is 0.
     pub expected: u64,
-    /// The progress of each member by rank, including this member's own.
+    /// How far each member has come, by rank, including this member.
     peers: Vec<PeerProgress>,
     /// Each member's commit state, by rank. Every report scans these, so they are kept apart from
     /// `peers`.
@@ -60,7 +60,7 @@ pub(super) struct Attempt {
     /// The context's health version and the number of losses when `notice_losses` last ran.
     checked: Option<(u64, usize)>,
     /// The exchange, once it has begun.
-    transfer: Option<Transfer>,
+    progress: Option<Progress>,
     /// The sum of all members' weights, once it is known.
     weight: Option<f64>,
     /// This agent has been paused, so the others may have given up on it.
@@ -120,7 +120,7 @@ impl Attempt {
             rank,
             expected: exchange.expected(),
             exchange,
-            transfer: None,
+            progress: None,
             weight: None,
             was_paused: false,
             resend_at: now + RESEND_INTERVAL,
@@ -138,7 +138,7 @@ impl Attempt {
     }
 
     pub fn is_exchanging(&self) -> bool {
-        self.transfer.is_some()
+        self.progress.is_some()
     }
 
     /// Whether this member has reported that it holds the result. Others may then be committing.
@@ -149,21 +149,21 @@ impl Attempt {
     /// Takes the exchange's latest byte counts from the driver.
     pub fn progress(&mut self, now: Moment, traffic: Traffic) {
         self.weight = self.weight.or(traffic.weight);
-        if let Some(transfer) = &mut self.transfer {
-            transfer.update(now, traffic);
+        if let Some(progress) = &mut self.progress {
+            progress.update(now, traffic);
         }
     }
 
     /// Takes the result of the exchange: on success, reports that this member holds the mean.
     pub fn exchange_ended(&mut self, cx: &mut Context, result: Result<(), Fault>) {
         let reported = self.has_reported();
-        let Some(transfer) = self.transfer.as_mut().filter(|_| !reported) else {
+        let Some(progress) = self.progress.as_mut().filter(|_| !reported) else {
             return;
         };
         match result {
             Ok(()) if self.ending.is_none() => self.announce(cx, CommitState::Holding, None),
             Ok(()) => {}
-            Err(fault) if fault.kind == FaultKind::Transfer => transfer.lane_broke(cx.now, fault),
+            Err(fault) if fault.kind == FaultKind::Transfer => progress.lane_broke(cx.now, fault),
             Err(fault) => self.abort(fault),
         }
     }
@@ -178,8 +178,8 @@ impl Attempt {
         for peer in &mut self.peers {
             peer.heard_at = now;
         }
-        if let Some(transfer) = &mut self.transfer {
-            transfer.moved_at = now;
+        if let Some(progress) = &mut self.progress {
+            progress.moved_at = now;
             self.was_paused = true;
         }
     }
@@ -217,7 +217,7 @@ impl Attempt {
     /// Ends the attempt: tells the peers that need to know, and records the outcome in `member`.
     pub fn conclude(&mut self, cx: &mut Context, member: &mut Member, ending: &Ending) {
         let pause = self
-            .transfer
+            .progress
             .as_ref()
             .map_or(member.pause, |t| t.longest_pause(cx.now));
         match ending {
@@ -307,17 +307,17 @@ impl Attempt {
             position: self.group.next.clone().map(Box::new),
             weight: self.weight,
             seconds: self
-                .transfer
+                .progress
                 .as_ref()
-                .map_or(Duration::ZERO, |transfer| now - transfer.began),
+                .map_or(Duration::ZERO, |progress| now - progress.began),
         }
     }
 
     pub fn next_deadline(&self) -> (Moment, Timer) {
         let broken = self
-            .transfer
+            .progress
             .as_ref()
-            .and_then(|transfer| transfer.broken.as_ref());
+            .and_then(|progress| progress.broken.as_ref());
         match broken {
             Some((_, at)) if *at < self.resend_at && !self.has_reported() => {
                 (*at, Timer::LaneGrace)
@@ -336,14 +336,14 @@ impl Attempt {
 
     /// When any member last moved a byte, or `None` before the exchange.
     pub fn moved_at(&self) -> Option<Moment> {
-        self.transfer.as_ref().map(|transfer| transfer.moved_at)
+        self.progress.as_ref().map(|progress| progress.moved_at)
     }
 
     /// The bytes moved so far, and when the exchange began.
     pub fn moved(&self) -> Option<(u64, Moment)> {
-        self.transfer
+        self.progress
             .as_ref()
-            .map(|transfer| (transfer.traffic.moved(), transfer.began))
+            .map(|progress| (progress.traffic.moved(), progress.began))
     }
 
     fn commit_state(&self) -> CommitState {
@@ -380,7 +380,7 @@ impl Attempt {
             self.peers[self.rank].gather = changed.then(|| offer.gather.clone());
             self.announce(cx, CommitState::Ready, None);
         }
-        if self.transfer.is_none() && self.ready() == self.peers.len() {
+        if self.progress.is_none() && self.ready() == self.peers.len() {
             self.exchange.weight = if self.exchange.has_tensors(self.rank) {
                 offer.weight
             } else {
@@ -389,7 +389,7 @@ impl Attempt {
             if let Some((next, id)) = self.group.next.as_ref().zip(member.voter()) {
                 self.exchange.saves_first = cx.registry.enter(&member.spec.run, id, next);
             }
-            self.transfer = Some(Transfer::new(cx.now, self.exchange.traffic(), member.pause));
+            self.progress = Some(Progress::new(cx.now, self.exchange.traffic(), member.pause));
             cx.outputs
                 .push_back(Output::Exchange(self.exchange.clone()));
         }

@@ -3,7 +3,7 @@
 //! [`Attempt::blocker`] gives the description, and [`Attempt::obstacle`] the fault.
 
 use super::Attempt;
-use super::transfer::Transfer;
+use super::progress::Progress;
 use crate::averaging::commit::CommitState;
 use crate::averaging::context::Context;
 use crate::averaging::status::Blocker;
@@ -16,13 +16,13 @@ impl Attempt {
         let short_of = |commit_state| {
             self.names(|rank| self.commit_states[rank] < commit_state && !self.is_lost(rank))
         };
-        let (kind, who) = match (self.commit_state(), &self.transfer) {
+        let (kind, who) = match (self.commit_state(), &self.progress) {
             (CommitState::Waiting, _) if triggered => {
                 (WaitKind::Trainer, short_of(CommitState::Ready))
             }
             (CommitState::Waiting, _) => (WaitKind::Trigger, short_of(CommitState::Ready)),
             (CommitState::Ready, None) => (WaitKind::Peers, short_of(CommitState::Ready)),
-            (CommitState::Ready, Some(transfer)) => (WaitKind::Parts, self.laggards(transfer)),
+            (CommitState::Ready, Some(progress)) => (WaitKind::Parts, self.laggards(progress)),
             (CommitState::Holding, _) => (WaitKind::Reports, short_of(CommitState::Holding)),
             (CommitState::Prepared, _) => (WaitKind::Reports, short_of(CommitState::Prepared)),
             _ => (WaitKind::Fences, short_of(CommitState::Fenced)),
@@ -43,23 +43,23 @@ impl Attempt {
     /// can commit without it.
     pub(super) fn obstacle(&self, cx: &Context) -> Option<Fault> {
         self.first_loss().or_else(|| {
-            let transfer = self.transfer.as_ref()?;
-            if let Some((fault, at)) = &transfer.broken {
+            let progress = self.progress.as_ref()?;
+            if let Some((fault, at)) = &progress.broken {
                 return (cx.now >= *at).then(|| fault.clone());
             }
-            if !transfer.has_stalled(cx.now, cx.config.stall, true) {
+            if !progress.has_stalled(cx.now, cx.config.stall, true) {
                 return None;
             }
-            let stuck = self.stuck(transfer);
-            transfer
+            let stuck = self.stuck(progress);
+            progress
                 .has_stalled(cx.now, cx.config.stall, !stuck.is_empty())
                 .then(|| {
                     let blamed = match stuck.is_empty() {
-                        true => self.laggards(transfer),
+                        true => self.laggards(progress),
                         false => stuck.iter().map(|&rank| self.name(rank).clone()).collect(),
                     };
                     let own = self.name(self.rank);
-                    let quiet = cx.now - transfer.moved_at;
+                    let quiet = cx.now - progress.moved_at;
                     let text = format!(
                         "nothing passed between {own} and {} for {quiet}",
                         list(&blamed)
@@ -77,7 +77,7 @@ impl Attempt {
     /// them banned. A peer that leaves during a stall is blamed for its own lane, or its next step
     /// would stall again.
     pub(super) fn blame_lanes(&self, cx: &mut Context, fault: &Fault) {
-        let Some(transfer) = self.transfer.as_ref().filter(|_| !self.has_reported()) else {
+        let Some(progress) = self.progress.as_ref().filter(|_| !self.has_reported()) else {
             return;
         };
         // Blame nobody while a peer is silent: it stalls every lane, and a reducer that loses it
@@ -90,10 +90,10 @@ impl Attempt {
         }
         let has_left = fault.kind == FaultKind::Left;
         let stalled = match has_left {
-            true => transfer.has_begun_to_stall(cx.now, cx.config.stall),
-            false => transfer.has_nearly_stalled(cx.now, cx.config.stall),
+            true => progress.has_begun_to_stall(cx.now, cx.config.stall),
+            false => progress.has_nearly_stalled(cx.now, cx.config.stall),
         };
-        let broke = transfer
+        let broke = progress
             .broken
             .as_ref()
             .is_some_and(|(own, _)| own == fault);
@@ -102,14 +102,14 @@ impl Attempt {
                 .other_ranks()
                 .filter(|&rank| Some(self.name(rank)) == fault.member.as_ref())
                 .collect(),
-            false if stalled => self.stuck(transfer),
+            false if stalled => self.stuck(progress),
             false => Vec::new(),
         };
         let answers = |&rank: &usize| !has_left || Some(self.name(rank)) == fault.member.as_ref();
         let others = ranks.into_iter().filter(answers);
         // A reducer that gives up on one stalled lane also closes its other lanes, which are
         // healthy.
-        let stuck = self.stuck(transfer);
+        let stuck = self.stuck(progress);
         for rank in others.filter(|&rank| self.node(rank) != self.node(self.rank)) {
             let node = self.node(rank);
             let stalled = stalled && stuck.contains(&rank);
@@ -119,15 +119,15 @@ impl Attempt {
     }
 
     /// The ranks whose lanes to this member are at fault in a stall.
-    fn stuck(&self, transfer: &Transfer) -> Vec<usize> {
-        transfer
+    fn stuck(&self, progress: &Progress) -> Vec<usize> {
+        progress
             .traffic
             .stuck(|rank| self.commit_states[rank] >= CommitState::Holding)
     }
 
     /// The members that owe this member the most bytes.
-    fn laggards(&self, transfer: &Transfer) -> Vec<MemberName> {
-        transfer
+    fn laggards(&self, progress: &Progress) -> Vec<MemberName> {
+        progress
             .traffic
             .laggards()
             .into_iter()
@@ -184,7 +184,7 @@ mod tests {
         let mut attempt = Attempt::join(cx.now, group.into(), &ticket, member).unwrap();
         attempt.advance(cx, Some(&StepOptions::default()), member);
         let mut traffic = attempt.exchange.traffic();
-        traffic.owed[2].parts = 0;
+        traffic.owed[2].part_bytes = 0;
         attempt.progress(cx.now, traffic);
 
         cx.now = cx.now + Duration::from_secs(4);

@@ -33,8 +33,8 @@ impl Attempt {
             .or(report.weight.filter(|weight| weight.is_finite()));
         if report.moved > self.peers[rank].moved {
             self.peers[rank].moved = report.moved;
-            if let Some(transfer) = &mut self.transfer {
-                transfer.moved(now);
+            if let Some(progress) = &mut self.progress {
+                progress.note_movement(now);
             }
         }
         for &lost in &report.lost {

@@ -175,6 +175,7 @@ fn cells(text: &str, delimiter: Option<char>) -> Vec<String> {
         is_quoted ^= c == '"';
         c == delimiter && !is_quoted
     };
+    // Files that were joined with `cat` have a byte order mark in the middle.
     let is_padding = |c: char| c.is_whitespace() || "\"\u{feff}".contains(c);
     let cell = |cell: &str| cell.trim_matches(is_padding).to_owned();
     text.split(ends_cell).map(cell).collect()

@@ -1,6 +1,7 @@
 //! An attempt: one try at a round, with the state of each of its edges.
 //!
-//! Start at [`Attempt`].
+//! This file has only the state, and queries on it. `prepare.rs` creates an [`Attempt`], and
+//! `exchange.rs` advances it.
 
 use std::collections::BTreeMap;
 
@@ -8,7 +9,6 @@ use crate::cluster::MemberName;
 use crate::sharing::announcement::{Occupant, TrainerToken};
 use crate::sharing::ledger::EdgeFlow;
 use crate::sharing::messages::Intent;
-use crate::sharing::mixing::Form;
 use crate::sharing::{EdgeState, Vertex};
 
 /// The phases of an attempt, in order.
@@ -16,7 +16,7 @@ use crate::sharing::{EdgeState, Vertex};
 pub enum Phase {
     /// The trainer copies its tensors into the slot.
     Loading,
-    /// The driver sketches and compresses them.
+    /// The agent sketches and compresses them.
     Packing,
     /// The offers are out, and the neighbours' tensors are pulled.
     Exchanging,
@@ -40,7 +40,7 @@ pub struct Attempt {
     /// The member is new, and copies a neighbour's tensors rather than mix.
     pub adopts: bool,
     /// Under CHOCO, the edges whose earlier flows the sum still holds.
-    pub carried: BTreeMap<TrainerToken, Link>,
+    pub carried: BTreeMap<TrainerToken, ChocoTerm>,
 }
 
 /// One edge of an attempt.
@@ -50,14 +50,15 @@ pub struct Edge {
     /// The trainer wants to mix over this edge.
     pub chosen: bool,
     pub state: EdgeState,
-    /// Whether the attempt's offer stands on this edge. It also stands if both ends agreed to leave
-    /// the edge out.
+    /// An offer has been sent over this edge, and not withdrawn. This stays true if both ends
+    /// agreed to leave the edge out.
     pub offered: bool,
-    /// The neighbour's attempt that must receive this member's tensors before the step ends.
-    pub pending_reader: Option<u64>,
+    /// The number of the neighbour's attempt, while that is still pulling this member's tensors.
+    /// The step cannot end until it has them.
+    pub reader_attempt: Option<u64>,
     pub inflow: Option<Inflow>,
     /// The neighbour's round, if the neighbour had already passed this attempt's round.
-    pub ahead: Option<u64>,
+    pub later_round: Option<u64>,
 }
 
 /// A flow that is being pulled from a neighbour.
@@ -65,32 +66,33 @@ pub struct Inflow {
     pub flow: EdgeFlow,
     /// The version of the neighbour's public copy.
     pub version: u64,
-    /// The number and the form of the latest pull.
-    pub pull: Option<(u64, Form)>,
-    /// The whole flow is in the sum.
-    pub is_whole: bool,
+    /// The number of the pull that is under way, or has succeeded.
+    pub pull: Option<u64>,
+    /// All of the flow has been added to the member's sum.
+    pub is_fully_added: bool,
     /// The latest pull of this flow has failed.
     pub has_failed: bool,
 }
 
-/// The weight of an edge and the version of the neighbour's public copy, as CHOCO's sum holds them.
+/// One neighbour's term in CHOCO's sum: the edge's weight, and the version of the neighbour's
+/// public copy.
 #[derive(Clone, Copy, PartialEq)]
-pub struct Link {
+pub struct ChocoTerm {
     pub weight: f64,
     pub version: u64,
 }
 
 /// What CHOCO's sum was last made of. Under CHOCO the sum of one round is the start of the next,
 /// and only the changes to the public copies are added.
-pub struct Basis {
+pub struct ChocoSum {
     pub version: u64,
-    pub links: BTreeMap<TrainerToken, Link>,
+    pub terms: BTreeMap<TrainerToken, ChocoTerm>,
 }
 
 impl Edge {
     /// Whether the neighbour has yet to answer the offer, or to finish its pull.
     pub fn awaits_neighbour(&self) -> bool {
-        self.state == EdgeState::Waiting || self.pending_reader.is_some()
+        self.state == EdgeState::Waiting || self.reader_attempt.is_some()
     }
 }
 
@@ -100,27 +102,26 @@ impl Inflow {
             flow,
             version,
             pull: None,
-            is_whole: false,
+            is_fully_added: false,
             has_failed: false,
         }
     }
 
-    pub fn link(&self) -> Link {
-        Link {
+    pub fn choco_term(&self) -> ChocoTerm {
+        ChocoTerm {
             weight: self.flow.weight,
             version: self.version,
         }
     }
 
-    /// Whether this flow continues `link`, so that only the change needs to be added.
-    pub fn follows(&self, link: &Link) -> bool {
-        link.weight == self.flow.weight && link.version.wrapping_add(1) == self.version
+    /// Whether this flow continues `term`, so that only the change needs to be added.
+    pub fn follows(&self, term: &ChocoTerm) -> bool {
+        term.weight == self.flow.weight && term.version.wrapping_add(1) == self.version
     }
 }
 
 impl Attempt {
-    /// Whether the offers have gone out.
-    pub fn is_open(&self) -> bool {
+    pub fn has_sent_offers(&self) -> bool {
         self.phase >= Phase::Exchanging
     }
 
@@ -148,25 +149,25 @@ impl Attempt {
         self.edges.iter().find(leads_there)
     }
 
-    /// Whether each flow that is carried over from the last round continues in this one, or still
-    /// may.
+    /// Whether each flow that is carried over from the last round continues in this one, or has
+    /// an edge that is still waiting.
     pub fn can_keep_carried_flows(&self) -> bool {
-        self.carried.iter().all(|(&token, link)| {
+        self.carried.iter().all(|(&token, term)| {
             self.edge_to(token).is_some_and(|edge| match &edge.inflow {
-                Some(inflow) => inflow.follows(link),
+                Some(inflow) => inflow.follows(term),
                 None => edge.state == EdgeState::Waiting,
             })
         })
     }
 
     /// The flows over the attempt's edges, without the payments.
-    pub fn mixed(&self) -> impl Iterator<Item = (&Occupant, &Inflow)> {
+    pub fn edge_inflows(&self) -> impl Iterator<Item = (&Occupant, &Inflow)> {
         (self.edges.iter()).filter_map(|edge| edge.occupant.as_ref().zip(edge.inflow.as_ref()))
     }
 
     /// All flows of the attempt, the payments included.
     pub fn inflows(&self) -> impl Iterator<Item = (&Occupant, &Inflow)> {
-        (self.mixed()).chain(
+        (self.edge_inflows()).chain(
             self.payments
                 .iter()
                 .map(|(occupant, inflow)| (occupant, inflow)),
@@ -176,24 +177,30 @@ impl Attempt {
     /// All flows of the attempt, each with whether it is a payment.
     pub fn inflows_mut(&mut self) -> impl Iterator<Item = (&Occupant, &mut Inflow, bool)> {
         let edges = self.edges.iter_mut();
-        let mixed = edges.filter_map(|e| Some((e.occupant.as_ref()?, e.inflow.as_mut()?, false)));
-        mixed.chain((self.payments.iter_mut()).map(|(occupant, inflow)| (&*occupant, inflow, true)))
+        let of_edges =
+            edges.filter_map(|e| Some((e.occupant.as_ref()?, e.inflow.as_mut()?, false)));
+        of_edges
+            .chain((self.payments.iter_mut()).map(|(occupant, inflow)| (&*occupant, inflow, true)))
     }
 
     /// The names of the neighbours whose flows this attempt mixes in.
     pub fn partners(&self) -> Vec<MemberName> {
-        self.mixed()
+        self.edge_inflows()
             .map(|(occupant, _)| occupant.name.clone())
             .collect()
     }
 
-    /// The round of the nearest neighbour that is ahead, if no offer stands and the member would
-    /// not reach that round anyway.
+    /// The round of the nearest neighbour that is ahead, if no edge is `offered` and the member
+    /// would not reach that round anyway.
     pub fn round_to_skip_to(&self) -> Option<u64> {
         if self.edges.iter().any(|edge| edge.offered) {
             return None;
         }
-        let nearest = self.edges.iter().filter_map(|edge| edge.ahead).min()?;
+        let nearest = self
+            .edges
+            .iter()
+            .filter_map(|edge| edge.later_round)
+            .min()?;
         // An attempt that pays debts completes its own round, and so need not skip to the next.
         let reached = self.round + u64::from(!self.payments.is_empty());
         (nearest > reached).then_some(nearest)
@@ -201,6 +208,6 @@ impl Attempt {
 
     /// Whether no neighbour took part, not even to decline.
     pub fn had_no_neighbour(&self) -> bool {
-        (self.edges.iter()).all(|edge| !edge.offered && edge.ahead.is_none())
+        (self.edges.iter()).all(|edge| !edge.offered && edge.later_round.is_none())
     }
 }

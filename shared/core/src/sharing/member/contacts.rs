@@ -236,7 +236,7 @@ impl Member {
     fn awaited_trainers(&self) -> BTreeSet<TrainerToken> {
         let unsettled = self.ledger.unsettled(|token| self.update_of(token));
         let mut awaited: BTreeSet<_> = unsettled.map(|(_, peer, _)| peer.token).collect();
-        if let Some(attempt) = self.attempt().filter(|attempt| attempt.is_open()) {
+        if let Some(attempt) = self.attempt().filter(|attempt| attempt.has_sent_offers()) {
             let edges = attempt.edges.iter().filter(|edge| edge.awaits_neighbour());
             awaited.extend(edges.filter_map(|edge| Some(edge.occupant.as_ref()?.token)));
         }
@@ -284,7 +284,7 @@ impl Member {
     fn position(&self, token: TrainerToken) -> u64 {
         self.attempt().map_or(self.round, |attempt| {
             let is_offered = attempt.edge_to(token).is_some_and(|edge| edge.offered);
-            attempt.round + u64::from(attempt.is_open() && !is_offered)
+            attempt.round + u64::from(attempt.has_sent_offers() && !is_offered)
         })
     }
 
@@ -292,7 +292,7 @@ impl Member {
     fn update_to(&self, token: TrainerToken, wants_reply: bool) -> Update {
         let offer = self
             .attempt()
-            .filter(|attempt| attempt.is_open())
+            .filter(|attempt| attempt.has_sent_offers())
             .and_then(|attempt| {
                 let edge = attempt.edge_to(token).filter(|edge| edge.offered)?;
                 Some(Offer {

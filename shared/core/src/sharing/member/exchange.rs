@@ -7,7 +7,7 @@
 //!
 //! Start at [`Member::exchange`]. The driver's results come in through [`Member::pulled`].
 
-use super::attempt::{Attempt, Basis, Edge, Inflow, Phase};
+use super::attempt::{Attempt, ChocoSum, Edge, Inflow, Phase};
 use super::{Context, MAX_ROUND, Member};
 use crate::cluster::Level;
 use crate::sharing::announcement::Occupant;
@@ -77,7 +77,7 @@ fn decide_edge(attempt: &Attempt, edge: &Edge, update: Option<&Update>) -> EdgeD
         }
         (Intent::Adopts, Intent::Adopts) => EdgeDecision::Idle(EdgeState::Adopting),
         // A new member copies one neighbour only.
-        (Intent::Adopts, _) if attempt.mixed().next().is_some() => {
+        (Intent::Adopts, _) if attempt.edge_inflows().next().is_some() => {
             EdgeDecision::Idle(EdgeState::Adopting)
         }
         _ => EdgeDecision::Paired(offer.clone()),
@@ -116,7 +116,7 @@ impl Member {
     fn drop_unreachable_payments(&mut self, cx: &Context, attempt: &mut Attempt) -> bool {
         let mut had_begun = false;
         attempt.payments.retain(|(occupant, inflow)| {
-            let stays = inflow.is_whole || self.obstacle(cx, occupant).is_none();
+            let stays = inflow.is_fully_added || self.obstacle(cx, occupant).is_none();
             if !stays {
                 self.ledger.withdraw(occupant.token, &inflow.flow);
                 had_begun |= inflow.pull.is_some();
@@ -152,13 +152,13 @@ impl Member {
             obstacle.is_none()
                 && offer.is_some_and(|o| o.attempt == *their_attempt && !o.is_done_pulling)
         };
-        attempt.edges[index].pending_reader = edge.pending_reader.filter(is_still_pulling);
+        attempt.edges[index].reader_attempt = edge.reader_attempt.filter(is_still_pulling);
         match decision {
             EdgeDecision::Undecided => return false,
             EdgeDecision::Idle(state) => attempt.edges[index].state = state,
             EdgeDecision::Paired(offer) => self.pair(attempt, index, &occupant, &offer),
             EdgeDecision::Dropped(state) => {
-                attempt.edges[index].ahead = position.filter(|_| state == EdgeState::Passed);
+                attempt.edges[index].later_round = position.filter(|_| state == EdgeState::Passed);
                 return self.drop_edge(&mut attempt.edges[index], state);
             }
         }
@@ -173,7 +173,7 @@ impl Member {
     fn pair(&mut self, attempt: &mut Attempt, index: usize, occupant: &Occupant, offer: &Offer) {
         let weight = metropolis(attempt.degree(), offer.degree as usize) * self.spec.method.gain();
         let edge = &mut attempt.edges[index];
-        edge.pending_reader = (!attempt.adopts && !offer.is_done_pulling).then_some(offer.attempt);
+        edge.reader_attempt = (!attempt.adopts && !offer.is_done_pulling).then_some(offer.attempt);
         if offer.intent == Intent::Adopts {
             edge.state = EdgeState::Adopting;
             return;
@@ -198,7 +198,7 @@ impl Member {
     fn drop_edge(&mut self, edge: &mut Edge, state: EdgeState) -> bool {
         edge.state = state;
         edge.offered = false;
-        edge.pending_reader = None;
+        edge.reader_attempt = None;
         let (Some(occupant), inflow) = (&edge.occupant, edge.inflow.take()) else {
             return false;
         };
@@ -214,7 +214,7 @@ impl Member {
         attempt.carried.clear();
         for (_, inflow, _) in attempt.inflows_mut() {
             inflow.pull = None;
-            inflow.is_whole = false;
+            inflow.is_fully_added = false;
         }
         for edge in attempt
             .edges
@@ -245,14 +245,14 @@ impl Member {
             let from_zero = (self.version, inflow.version) == (1, 1);
             // Under CHOCO a message is only the change to a public copy. That is enough if the sum
             // has the flow between the copies before it, or if those were both zero.
-            let has_basis = carried.contains_key(&occupant.token) || from_zero;
-            let needs_whole_copy = is_choco && (is_payment || !has_basis);
+            let has_earlier_flow = carried.contains_key(&occupant.token) || from_zero;
+            let needs_whole_copy = is_choco && (is_payment || !has_earlier_flow);
             let form = match adopts || needs_whole_copy {
                 true => Form::Whole,
                 false => Form::Message,
             };
             self.pulls += 1;
-            inflow.pull = Some((self.pulls, form));
+            inflow.pull = Some(self.pulls);
             cx.out.push_back(Output::Pull(Box::new(Pull {
                 number: self.pulls,
                 request: Request {
@@ -275,7 +275,7 @@ impl Member {
 
     /// Takes the result of a pull. An error comes with whether part of the flow had been added.
     pub fn pulled(&mut self, cx: &mut Context, number: u64, result: Result<(), (PullError, bool)>) {
-        let is_this_pull = |inflow: &Inflow| inflow.pull.is_some_and(|(pull, _)| pull == number);
+        let is_this_pull = |inflow: &Inflow| inflow.pull == Some(number);
         let has_this_pull =
             |attempt: &mut Attempt| attempt.inflows().any(|(_, inflow)| is_this_pull(inflow));
         let Some(mut attempt) = self
@@ -297,7 +297,7 @@ impl Member {
                 Err((PullError::Broken(_), false)) if !inflow.has_failed => EdgeState::Moving,
                 Err((error, _)) => self.blame(cx, &occupant, &flow, error),
             };
-            inflow.is_whole = result.is_ok();
+            inflow.is_fully_added = result.is_ok();
             inflow.has_failed = result.is_err();
             inflow.pull.take_if(|_| result.is_err());
             let is_pulled_edge =
@@ -359,7 +359,7 @@ impl Member {
     /// ahead.
     fn conclude(&mut self, cx: &mut Context, mut attempt: Attempt) {
         let is_done = !attempt.edges.iter().any(Edge::awaits_neighbour)
-            && attempt.inflows().all(|(_, inflow)| inflow.is_whole);
+            && attempt.inflows().all(|(_, inflow)| inflow.is_fully_added);
         if let Some(round) = attempt.round_to_skip_to()
             && let Some(step) = &mut self.step
             && step.skips < MAX_SKIPS
@@ -397,27 +397,31 @@ impl Member {
         if attempt.phase == Phase::Packing {
             // Whether the public copy has changed is unknown, so skip a version.
             self.version += 2;
-            self.basis = None;
+            self.choco_sum = None;
         }
         if !is_completed {
             return;
         }
         self.last_completed_attempt = attempt.number;
         self.report_round(cx, &attempt, edges);
-        let furthest = attempt.edges.iter().filter_map(|edge| edge.ahead).max();
+        let furthest = attempt
+            .edges
+            .iter()
+            .filter_map(|edge| edge.later_round)
+            .max();
         self.alone = attempt.had_no_neighbour();
         self.round = (furthest.filter(|&ahead| ahead > attempt.round + MAX_LEAD))
             .unwrap_or(attempt.round + u64::from(!self.alone));
         if attempt.adopts {
-            let has_adopted = attempt.mixed().next().is_some();
+            let has_adopted = attempt.edge_inflows().next().is_some();
             self.adoptions = if has_adopted { 0 } else { self.adoptions - 1 };
             self.version = 0;
         } else if self.spec.method.mixes_public_copies() && attempt.payments.is_empty() {
-            self.basis = Some(Basis {
+            self.choco_sum = Some(ChocoSum {
                 version: self.version,
-                links: (attempt
-                    .mixed()
-                    .map(|(occupant, inflow)| (occupant.token, inflow.link())))
+                terms: (attempt
+                    .edge_inflows()
+                    .map(|(occupant, inflow)| (occupant.token, inflow.choco_term())))
                 .collect(),
             });
         }

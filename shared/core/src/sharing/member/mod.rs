@@ -38,7 +38,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use self::attempt::{Attempt, Basis};
+use self::attempt::{Attempt, ChocoSum};
 use self::contacts::Contact;
 pub use self::exchange::PullError;
 use self::report::Traffic;
@@ -199,7 +199,7 @@ pub struct Member {
     /// Counts the changes to the member's public copy. Each offer carries it.
     version: u64,
     /// Under CHOCO, what the last round's sum was made of, if the next round can build on it.
-    basis: Option<Basis>,
+    choco_sum: Option<ChocoSum>,
     step: Option<Step>,
     /// The last finished step: when it ended, its status, and how it ended.
     last: Option<(Moment, StepStatus, Ending)>,
@@ -256,7 +256,7 @@ impl Member {
             updates_sent: 0,
             pulls: 0,
             version: 0,
-            basis: None,
+            choco_sum: None,
             step: None,
             last: None,
             last_round: round,
@@ -304,7 +304,7 @@ impl Member {
     pub fn source(&self, attempt: u64) -> Option<(usize, u64)> {
         let is_unpacked = self
             .attempt()
-            .is_some_and(|t| t.number == attempt && !t.is_open());
+            .is_some_and(|t| t.number == attempt && !t.has_sent_offers());
         let held = self.ledger.held_slot(attempt).filter(|_| !is_unpacked)?;
         Some((held.slot, held.round))
     }

@@ -186,9 +186,9 @@ impl Member {
                 chosen: true,
                 state: obstacle.unwrap_or(EdgeState::Waiting),
                 offered: obstacle.is_none(),
-                pending_reader: None,
+                reader_attempt: None,
                 inflow: None,
-                ahead: None,
+                later_round: None,
             }
         };
         let edges: Vec<_> = neighbours.into_iter().map(edge).collect();
@@ -276,10 +276,12 @@ impl Member {
         self.not_finite_since = fault.as_ref().map(|_| cx.now);
         // Version 1 is only ever a copy that started from zero.
         self.version = (self.version + 1).max(1 + u64::from(round > 1 || fault.is_some()));
-        let basis = self.basis.take().filter(|basis| {
-            basis.version + 1 == self.version && !round.is_multiple_of(REFRESH_ROUNDS)
+        let choco_sum = self.choco_sum.take().filter(|choco_sum| {
+            choco_sum.version + 1 == self.version && !round.is_multiple_of(REFRESH_ROUNDS)
         });
-        let carried = basis.map(|basis| basis.links).unwrap_or_default();
+        let carried = choco_sum
+            .map(|choco_sum| choco_sum.terms)
+            .unwrap_or_default();
         let payments = match fault.is_none() && !adopts {
             true => self.claim_debts(cx),
             false => Vec::new(),

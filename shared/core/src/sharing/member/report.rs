@@ -113,7 +113,9 @@ impl Member {
                 .collect()
         };
         let late = of(|edge| edge.state == EdgeState::Waiting);
-        let moving = attempt.inflows().filter(|(_, inflow)| !inflow.is_whole);
+        let moving = attempt
+            .inflows()
+            .filter(|(_, inflow)| !inflow.is_fully_added);
         let sources: Vec<_> = moving.map(|(occupant, _)| occupant.name.clone()).collect();
         let (kind, text, who) = match attempt.phase {
             Phase::Loading => return Some(own(WaitKind::Trainer, "its trainer's tensors")),
@@ -128,7 +130,7 @@ impl Member {
                 (WaitKind::Tensors, text, sources)
             }
             Phase::Exchanging => {
-                let takers = of(|edge| edge.pending_reader.is_some());
+                let takers = of(|edge| edge.reader_attempt.is_some());
                 let text = format!("{} to receive its tensors", list(&takers));
                 (WaitKind::Tensors, text, takers)
             }
@@ -163,7 +165,7 @@ impl Member {
             received: 0,
             rate: 0,
         };
-        let mut edges = match self.attempt().filter(|attempt| attempt.is_open()) {
+        let mut edges = match self.attempt().filter(|attempt| attempt.has_sent_offers()) {
             Some(attempt) => attempt.edges.iter().map(describe).collect(),
             None => self.last_edges.clone(),
         };
@@ -211,7 +213,7 @@ impl Member {
                 format!("{own} has evened out round {then}, in which only {name} used their edge");
             cx.log_event(Level::Info, "edge_compensated", text);
         }
-        if let Some((donor, _)) = attempt.mixed().next().filter(|_| attempt.adopts) {
+        if let Some((donor, _)) = attempt.edge_inflows().next().filter(|_| attempt.adopts) {
             let text = format!(
                 "{own} took on the tensors of {} in round {round}",
                 donor.name

@@ -1,8 +1,10 @@
 //! A request's chain of sessions. Rows (one token's hidden state each) go in at the first, and come
 //! out of the last once and in order.
 //!
-//! Each server passes its outputs to the next, with a copy to here. That copy is the next one's
-//! input: it is sent on if it did not arrive, and replayed to whoever takes over a lost hop.
+//! Each server forwards its outputs to the next, and sends a copy to this node. So this node has
+//! every hop's inputs, and can resend them if forwarding fails or the hop is replaced.
+//!
+//! Start at [`Chain::next`].
 
 use std::future::poll_fn;
 use std::task::Poll;
@@ -41,8 +43,8 @@ impl From<Failure> for Interruption {
 /// How long the hops' inputs are kept for a replay.
 pub enum Retention {
     Always,
-    /// To the end, paid for by that share of the node's replay memory.
-    Within(#[expect(dead_code, reason = "it is held for its drop")] OwnedSemaphorePermit),
+    /// To the end. The permit reserves their size in the node's replay memory.
+    Budgeted(#[expect(dead_code, reason = "it is held for its drop")] OwnedSemaphorePermit),
     /// Only until the hop has confirmed them.
     UntilReceived,
 }
@@ -65,7 +67,7 @@ pub struct Chain<'a, 'b> {
     mode: Mode,
     retention: Retention,
     /// How many rows have come out of the last hop.
-    pub done: usize,
+    pub rows_out: usize,
     last_checked: Moment,
 }
 
@@ -82,7 +84,7 @@ impl<'a, 'b> Chain<'a, 'b> {
             sessions,
             mode,
             retention,
-            done: 0,
+            rows_out: 0,
             last_checked: clock::now(),
         };
         chain.publish_route();
@@ -90,7 +92,7 @@ impl<'a, 'b> Chain<'a, 'b> {
     }
 
     /// How many rows have gone into the first hop.
-    pub fn pushed(&self) -> usize {
+    pub fn rows_in(&self) -> usize {
         self.sessions[0].log.end
     }
 
@@ -104,7 +106,7 @@ impl<'a, 'b> Chain<'a, 'b> {
 
     /// Sends rows to the first hop: at most one chunk.
     pub fn push(&mut self, data: Vec<u8>) {
-        let position = self.pushed();
+        let position = self.rows_in();
         let row_bytes = self.router.shape.row_bytes();
         let end = position + data.len() / row_bytes;
         let data = data.into();
@@ -155,13 +157,13 @@ impl<'a, 'b> Chain<'a, 'b> {
         let row_bytes = self.router.shape.row_bytes();
         let session = &mut self.sessions[index];
         session.heard = clock::now();
-        let (rows, passed, seconds) = match reply.ok_or("its connection closed")? {
+        let (rows, forwarded_to, seconds) = match reply.ok_or("its connection closed")? {
             FromHop::Output {
                 rows,
-                passed,
+                forwarded_to,
                 seconds,
-            } => (rows, passed, seconds),
-            FromHop::Has(rows) => {
+            } => (rows, forwarded_to, seconds),
+            FromHop::Received(rows) => {
                 self.confirm(index, rows);
                 return Ok(None);
             }
@@ -172,7 +174,8 @@ impl<'a, 'b> Chain<'a, 'b> {
         if rows.position >= rows.end || rows.end > self.router.tokens {
             return malformed();
         }
-        let is_next_decode_step = rows.end - rows.position == 1 && rows.position == session.done;
+        let is_next_decode_step =
+            rows.end - rows.position == 1 && rows.position == session.output_rows;
         session.hop.seconds = Some(match session.hop.seconds {
             Some(average) if is_next_decode_step => {
                 average.min(seconds * MAX_AVERAGE_TO_SAMPLE) * (1.0 - SMOOTHING)
@@ -180,11 +183,11 @@ impl<'a, 'b> Chain<'a, 'b> {
             }
             _ => seconds,
         });
-        session.done = rows.end;
+        session.output_rows = rows.end;
         if let Some(next) = self.sessions.get_mut(index + 1) {
             if !next.log.add(&rows, row_bytes) {
                 return malformed();
-            } else if passed.as_ref() != Some(&next.session) || !next.is_fed_by_previous {
+            } else if forwarded_to.as_ref() != Some(&next.session) || !next.is_fed_by_previous {
                 next.send(ToHop::Rows(rows));
             }
             return Ok(None);
@@ -201,16 +204,17 @@ impl<'a, 'b> Chain<'a, 'b> {
             rows.end - rows.position
         };
         if rows.data.len() != sent * row_bytes
-            || rows.position > self.done
-            || rows.end > self.pushed()
+            || rows.position > self.rows_out
+            || rows.end > self.rows_in()
         {
             return malformed();
-        } else if rows.end <= self.done {
+        } else if rows.end <= self.rows_out {
             return Ok(None);
         }
         let mut data = rows.data.into_vec();
-        data.drain(..sent.saturating_sub(rows.end - self.done) * row_bytes);
-        self.done = rows.end;
+        let duplicate_rows = sent.saturating_sub(rows.end - self.rows_out);
+        data.drain(..duplicate_rows * row_bytes);
+        self.rows_out = rows.end;
         self.router.losses = 0;
         self.publish_route();
         Ok(Some(data))
@@ -220,17 +224,19 @@ impl<'a, 'b> Chain<'a, 'b> {
     /// it a second ago, it is fed from here instead.
     fn confirm(&mut self, index: usize, rows: usize) {
         let session = &mut self.sessions[index];
-        let is_late = index > 0 && rows < session.expected[0];
+        let is_late = index > 0 && rows < session.rows_due;
         session.confirmed = rows;
-        session.expected = [session.expected[1], session.log.end];
+        session.rows_due = session.logged_at_last_ack;
+        session.logged_at_last_ack = session.log.end;
         if let Retention::UntilReceived = self.retention {
             session
                 .log
                 .forget_before(rows, self.router.shape.row_bytes());
         }
-        if is_late && std::mem::take(&mut session.is_fed_by_previous) {
+        if is_late && session.is_fed_by_previous {
+            session.is_fed_by_previous = false;
             session.replay_inputs(&self.router.shape);
-            self.sessions[index - 1].send(ToHop::Pass(None));
+            self.sessions[index - 1].send(ToHop::ForwardTo(None));
         }
     }
 
@@ -246,9 +252,9 @@ impl<'a, 'b> Chain<'a, 'b> {
         if let Some(HopSession { hop, .. }) = self
             .sessions
             .iter()
-            .find(|session| session.done < self.pushed().min(self.router.tokens))
+            .find(|session| session.output_rows < self.rows_in().min(self.router.tokens))
         {
-            handle.wait_for(format!("{} to compute blocks {}", hop.label, hop.blocks));
+            handle.show_waiting_for(format!("{} to compute blocks {}", hop.label, hop.blocks));
         }
         let is_lost = |(index, session): (usize, &HopSession)| {
             let has_spare = || {
@@ -269,17 +275,15 @@ impl<'a, 'b> Chain<'a, 'b> {
         self.sessions.iter().enumerate().find_map(is_lost)
     }
 
-    /// The nodes before and after that hop.
+    /// The nodes before and after that hop. At either end of the chain, that is this node.
     fn ends(&self, index: usize) -> [NodeName; 2] {
         let this_node = &self.router.handle.serving.cluster.node.name;
-        let node = |index| {
-            self.sessions
-                .get(index)
-                .map_or(this_node, |session: &HopSession| {
-                    &session.hop.server.node.name
-                })
-        };
-        [index.wrapping_sub(1), index + 1].map(|index| node(index).clone())
+        let previous = self.sessions[..index].last();
+        let next = self.sessions.get(index + 1);
+        [previous, next].map(|session| {
+            let node = session.map(|session| &session.hop.server.node.name);
+            node.unwrap_or(this_node).clone()
+        })
     }
 
     /// What must be routed anew if that hop is lost.
@@ -289,7 +293,7 @@ impl<'a, 'b> Chain<'a, 'b> {
             blocks: self.sessions[index].hop.blocks,
             ends: (from, to),
             mode: next.map_or(self.mode, |_| Mode::Forward),
-            known: next.map_or(self.done, |next| next.log.end),
+            skip_rows: next.map_or(self.rows_out, |next| next.log.end),
         }
     }
 
@@ -342,7 +346,7 @@ impl<'a, 'b> Chain<'a, 'b> {
     pub async fn into_inputs(mut self) -> Result<Vec<(Blocks, Vec<u8>)>, Interruption> {
         let began = clock::now();
         while let Some(index) = (1..self.sessions.len())
-            .find(|&i| self.sessions[i].log.end < self.done)
+            .find(|&i| self.sessions[i].log.end < self.rows_out)
             .map(|i| i - 1)
         {
             let lost = match tokio::time::timeout(TICK.into(), self.sessions[index].replies.recv())

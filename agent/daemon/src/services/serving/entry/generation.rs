@@ -87,7 +87,7 @@ async fn answer(
         blocks: shape.all(),
         ends: (this_node, this_node),
         mode: Mode::Last,
-        known: 0,
+        skip_rows: 0,
     };
     let mut sessions = router.admit(&segment).await?;
     loop {
@@ -95,7 +95,7 @@ async fn answer(
         let permit = kib
             .ok()
             .and_then(|kib| entry.replay.clone().try_acquire_many_owned(kib).ok());
-        let retention = permit.map_or(Retention::UntilReceived, Retention::Within);
+        let retention = permit.map_or(Retention::UntilReceived, Retention::Budgeted);
         let chain = Chain::new(&mut router, sessions, Mode::Last, retention);
         match head.generate(chain, shape.chunk_rows(), parts).await {
             Ok(()) => return Ok(()),
@@ -129,12 +129,12 @@ impl HeadSession<'_> {
         chain: &mut Chain<'_, '_>,
         chunk_rows: usize,
     ) -> Result<(), Interruption> {
-        while chain.pushed() < self.prompt_tokens + self.generated.len() {
+        while chain.rows_in() < self.prompt_tokens + self.generated.len() {
             // A chunk for each hop keeps all busy. More would only fill queues.
-            while chain.pushed() - chain.done > chain.sessions.len() * chunk_rows {
+            while chain.rows_in() - chain.rows_out > chain.sessions.len() * chunk_rows {
                 chain.next().await?;
             }
-            let position = chain.pushed();
+            let position = chain.rows_in();
             match self
                 .call_head(|session| ToWorker::Embed { session, position })
                 .await?
@@ -154,7 +154,7 @@ impl HeadSession<'_> {
     ) -> Result<(), Interruption> {
         loop {
             let mut row = Vec::new();
-            while chain.done < chain.pushed() {
+            while chain.rows_out < chain.rows_in() {
                 row = chain.next().await?;
             }
             let servers: Vec<_> = chain

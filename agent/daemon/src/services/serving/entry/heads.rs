@@ -49,7 +49,9 @@ impl Serving {
         loop {
             let now = stage.borrow_and_update().clone();
             match now {
-                Stage::Starting(text) => handle.wait_for(format!("the head on {node}: {text}")),
+                Stage::Starting(text) => {
+                    handle.show_waiting_for(format!("the head on {node}: {text}"))
+                }
                 Stage::Failed(failure) => {
                     return Err(self.explain_head(model, failure));
                 }

@@ -25,12 +25,13 @@ pub struct HopSession {
     /// How many input rows the hop has confirmed.
     pub confirmed: usize,
     /// How many output rows have come from it.
-    pub done: usize,
+    pub output_rows: usize,
     /// When it last said anything.
     pub heard: Moment,
-    /// How many input rows had been logged at its last two keep-alives, the older first. It should
-    /// have the older count by now.
-    pub expected: [usize; 2],
+    /// How many input rows had been logged at its last keep-alive.
+    pub logged_at_last_ack: usize,
+    /// The same count at the keep-alive before that. The hop should have those rows by now.
+    pub rows_due: usize,
     /// The previous hop sends it its inputs. Otherwise the entry node does.
     pub is_fed_by_previous: bool,
 }
@@ -117,9 +118,10 @@ impl HopSession {
             replies,
             log: InputLog::default(),
             confirmed: 0,
-            done: 0,
+            output_rows: 0,
             heard: clock::now(),
-            expected: [0; 2],
+            logged_at_last_ack: 0,
+            rows_due: 0,
             is_fed_by_previous: true,
         })
     }
@@ -135,7 +137,7 @@ impl HopSession {
     /// Has this hop send its outputs straight to the next.
     pub fn forward_to(&self, next: &Self) {
         let to = (next.hop.server.node.name.clone(), next.session.clone());
-        self.send(ToHop::Pass(Some(to)));
+        self.send(ToHop::ForwardTo(Some(to)));
     }
 
     /// Sends the logged rows that the hop has not confirmed.

@@ -207,7 +207,7 @@ fn segment<'a>(router: &Router<'a>, blocks: Blocks, mode: Mode) -> Segment<'a> {
         blocks,
         ends: (this_node, this_node),
         mode,
-        known: 0,
+        skip_rows: 0,
     }
 }
 

@@ -124,7 +124,7 @@ impl RequestHandle {
     }
 
     /// Shows what the request is waiting for. It does not wait itself.
-    pub fn wait_for(&self, what: String) {
+    pub fn show_waiting_for(&self, what: String) {
         self.update(|request| request.wait = Some(what));
     }
 

@@ -55,9 +55,9 @@ pub struct Segment<'a> {
     pub blocks: Blocks,
     /// The nodes before and after it.
     pub ends: (&'a NodeName, &'a NodeName),
-    /// `mode` and `known` are for its last hop: see [`SessionRequest`].
+    /// `mode` and `skip_rows` are for its last hop: see [`SessionRequest`].
     pub mode: Mode,
-    pub known: usize,
+    pub skip_rows: usize,
 }
 
 impl<'a> Router<'a> {
@@ -133,7 +133,8 @@ impl<'a> Router<'a> {
                 .hint("try again later, or add servers"));
         }
         let began = clock::now();
-        self.handle.wait_for("its turn in the queue".to_owned());
+        self.handle
+            .show_waiting_for("its turn in the queue".to_owned());
         let _turn = model_queue.lock().await;
         self.wait_for_route(segment, began).await
     }
@@ -184,7 +185,7 @@ impl<'a> Router<'a> {
                     return Err(FailureKind::TimedOut
                         .because(format!("the request waited {LOAD_TIMEOUT} for {wait}")));
                 }
-                _ => self.handle.wait_for(wait),
+                _ => self.handle.show_waiting_for(wait),
             }
             tokio::time::timeout(AVOID_BUSY.into(), changes.changed())
                 .await
@@ -266,12 +267,12 @@ impl<'a> Router<'a> {
                 blocks: hop.blocks,
                 tokens: self.tokens,
                 mode: if is_last { segment.mode } else { Mode::Forward },
-                known: if is_last { segment.known } else { 0 },
+                skip_rows: if is_last { segment.skip_rows } else { 0 },
                 fingerprint: self.fingerprint.clone(),
             };
             HopSession::open(serving, hop.clone(), opening)
         };
-        self.handle.wait_for(format!(
+        self.handle.show_waiting_for(format!(
             "{} to take it",
             list(hops.iter().map(|hop| &hop.label))
         ));

@@ -161,7 +161,7 @@ impl ServedSession {
                 tokio::select! {
                     input = inputs.recv() => match input.ok_or("its request has ended")? {
                         ToHop::Rows(rows) => self.receive_rows(rows).await?,
-                        ToHop::Pass(to) => self.next = to.map(|(node, id)| (id.clone(), serving.feed(node, id))),
+                        ToHop::ForwardTo(to) => self.next = to.map(|(node, id)| (id.clone(), serving.feed(node, id))),
                     },
                     answer = self.session.answers.recv() => {
                         let output = self.forward_output(answer.ok_or("its worker was lost")?)?;
@@ -170,7 +170,7 @@ impl ServedSession {
                         }
                     }
                     _ = keep_alive.tick() => {
-                        outputs.try_send(FromHop::Has(self.received)).ok();
+                        outputs.try_send(FromHop::Received(self.received)).ok();
                         self.check_worker();
                     }
                 }
@@ -258,18 +258,18 @@ impl ServedSession {
             .front()
             .map_or(Duration::ZERO, |(_, at)| clock::now() - *at);
         self.in_progress.retain(|(end, _)| *end > rows.end);
-        if rows.end <= self.opening.known {
+        if rows.end <= self.opening.skip_rows {
             return Ok(None);
         }
-        let mut passed = None;
+        let mut forwarded_to = None;
         if let Some((session, feed)) = &self.next
             && feed.try_send(ToHop::Rows(rows.clone())).is_ok()
         {
-            passed = Some(session.clone());
+            forwarded_to = Some(session.clone());
         }
         Ok(Some(FromHop::Output {
             rows,
-            passed,
+            forwarded_to,
             seconds,
         }))
     }

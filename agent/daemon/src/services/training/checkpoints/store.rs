@@ -255,7 +255,7 @@ impl Store {
         if !self.folder.exists() {
             return Ok(());
         }
-        files::remove_drafts(&self.folder)?;
+        files::remove_temp_files(&self.folder)?;
         let mut found = Vec::new();
         for entry in fs::read_dir(&self.folder)? {
             let path = entry?.path();

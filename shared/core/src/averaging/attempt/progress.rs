@@ -2,6 +2,8 @@
 //!
 //! An exchange has stalled only when no member of the group has moved a byte for several times the
 //! longest pause that this member has lately seen. A slow exchange is therefore left to run.
+//!
+//! Start at [`Progress::has_stalled`].
 
 use crate::averaging::{Fault, Traffic};
 use crate::cluster::{Duration, Moment};
@@ -13,12 +15,16 @@ const LANE_GRACE: Duration = Duration::from_millis(300);
 const SHORTEST_STALL: Duration = Duration::from_secs(5);
 /// The stall limit, as a multiple of the longest recent pause.
 const PAUSES_IN_A_STALL: f64 = 3.0;
+/// The shares of the lowest stall limit after which an idle exchange has nearly stalled, and has
+/// begun to stall.
+const NEARLY_STALLED: f64 = 0.7;
+const BEGUN_TO_STALL: f64 = 0.4;
 /// How much longer a member waits if it cannot tell whose lane has stalled, so that a member that
 /// can tell aborts first.
 const BLAME_DELAY: Duration = Duration::from_secs(2);
 
 /// The progress of one exchange, as one member sees it.
-pub(super) struct Transfer {
+pub(super) struct Progress {
     pub began: Moment,
     /// When any member last moved a byte.
     pub moved_at: Moment,
@@ -28,7 +34,7 @@ pub(super) struct Transfer {
     longest_pause: Duration,
 }
 
-impl Transfer {
+impl Progress {
     /// `pause` is the longest pause that the member saw in earlier attempts.
     pub fn new(now: Moment, traffic: Traffic, pause: Duration) -> Self {
         Self {
@@ -42,13 +48,13 @@ impl Transfer {
 
     pub fn update(&mut self, now: Moment, traffic: Traffic) {
         if traffic.moved() > self.traffic.moved() {
-            self.moved(now);
+            self.note_movement(now);
         }
         self.traffic = traffic;
     }
 
     /// Notes that some member has just moved bytes.
-    pub fn moved(&mut self, now: Moment) {
+    pub fn note_movement(&mut self, now: Moment) {
         self.longest_pause = self.longest_pause(now);
         self.moved_at = now;
     }
@@ -73,16 +79,15 @@ impl Transfer {
         now - self.moved_at >= self.limit(ceiling) + delay
     }
 
-    /// Whether this member was close to its own stall limit, so that it agrees with a peer that has
-    /// just reported a stall.
+    /// Whether the exchange has been idle for most of the lowest stall limit. If so, this member
+    /// agrees with a peer that reports a stall.
     pub fn has_nearly_stalled(&self, now: Moment, ceiling: Duration) -> bool {
-        now - self.moved_at >= SHORTEST_STALL.min(ceiling) * 0.7
+        now - self.moved_at >= SHORTEST_STALL.min(ceiling) * NEARLY_STALLED
     }
 
-    /// Whether the exchange has been still for so long that a peer that leaves now may be leaving a
-    /// stall that it has caused.
+    /// Whether the exchange has been idle for long enough to blame a peer that leaves now.
     pub fn has_begun_to_stall(&self, now: Moment, ceiling: Duration) -> bool {
-        now - self.moved_at >= SHORTEST_STALL.min(ceiling) * 0.4
+        now - self.moved_at >= SHORTEST_STALL.min(ceiling) * BEGUN_TO_STALL
     }
 
     fn limit(&self, ceiling: Duration) -> Duration {
@@ -100,13 +105,13 @@ mod tests {
     fn the_limit_follows_the_pauses_that_were_seen() {
         let at = |second| Moment::START + Duration::from_secs(second);
         let ceiling = Duration::from_secs(30);
-        let mut transfer = Transfer::new(at(0), Traffic::default(), Duration::ZERO);
-        assert!(!transfer.has_stalled(at(4), ceiling, true));
-        assert!(transfer.has_stalled(at(5), ceiling, true));
-        transfer.moved(at(4));
-        assert!(!transfer.has_stalled(at(15), ceiling, true));
-        transfer.moved(at(15));
-        assert!(!transfer.has_stalled(at(44), ceiling, true));
-        assert!(transfer.has_stalled(at(45), ceiling, true));
+        let mut progress = Progress::new(at(0), Traffic::default(), Duration::ZERO);
+        assert!(!progress.has_stalled(at(4), ceiling, true));
+        assert!(progress.has_stalled(at(5), ceiling, true));
+        progress.note_movement(at(4));
+        assert!(!progress.has_stalled(at(15), ceiling, true));
+        progress.note_movement(at(15));
+        assert!(!progress.has_stalled(at(44), ceiling, true));
+        assert!(progress.has_stalled(at(45), ceiling, true));
     }
 }
