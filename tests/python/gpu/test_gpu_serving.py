@@ -101,12 +101,19 @@ def test_requests_in_one_batch_get_their_own_answers(cluster):
             tiny.check(answer, 100 + 10 * k)
 
 
-@pytest.mark.parametrize("which", ["the first", "all"])
+def sets_of_fast_paths():
+    """The paths to corrupt in each case. Together they are all the device has."""
+    paths = [path for path, is_there in FAST_PATHS.items() if is_there]
+    # These take f32, so they never run in int8 once the CPU's matmul kernels are off.
+    cpu_layers = [path for path in paths if path.startswith("cpu_")]
+    others = [path for path in paths if path not in cpu_layers]
+    return [spoilt for spoilt in (paths[:1], others, cpu_layers) if spoilt]
+
+
+@pytest.mark.parametrize("spoilt", sets_of_fast_paths(), ids="+".join)
 def test_a_wrong_fast_path_is_caught_and_the_answers_stay_right(
-    tmp_path, monkeypatch, which
+    tmp_path, monkeypatch, spoilt
 ):
-    spoilt = [path for path, is_there in FAST_PATHS.items() if is_there]
-    spoilt = spoilt[:1] if which == "the first" else spoilt
     monkeypatch.setenv("ZWERM_TORCH_SPOIL", ",".join(spoilt))
     model = build(blocks=2, intermediate_size=128).bfloat16()
     with Cluster(tmp_path, 1) as cluster, Tiny(cluster, model=model) as tiny:
