@@ -7,7 +7,7 @@ SEEDS ?= 10000
 FAULTS ?= 200
 MINUTES ?= 30
 # Python test files that run side by side. They spend much of their time waiting.
-JOBS ?= 2
+JOBS ?= 3
 
 PREFIX ?= $(if $(filter 0,$(shell id -u)),/usr/local,$(HOME)/.local)
 RELEASE := zwerm-$(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)-$(shell uname -m)
