@@ -10,29 +10,31 @@ use zwerm_proto::{Failure, FailureKind};
 
 /// Where one version of cgroups keeps its memory figures.
 struct CgroupVersion {
-    /// The memory controller's name in `/proc/self/cgroup`.
-    name: &'static str,
+    /// The memory controller's name in `/proc/self/cgroup`. Version 2 leaves it empty.
+    controller: &'static str,
     mount: &'static str,
-    limit: &'static str,
-    usage: &'static str,
+    limit_file: &'static str,
+    usage_file: &'static str,
     /// The `memory.stat` keys of the page cache, which the kernel evicts before it kills anything.
-    reclaimable: [&'static str; 2],
+    reclaimable_keys: [&'static str; 2],
 }
 
 const CGROUP_VERSIONS: [CgroupVersion; 2] = [
+    // Version 2.
     CgroupVersion {
-        name: "",
+        controller: "",
         mount: "sys/fs/cgroup",
-        limit: "memory.max",
-        usage: "memory.current",
-        reclaimable: ["active_file", "inactive_file"],
+        limit_file: "memory.max",
+        usage_file: "memory.current",
+        reclaimable_keys: ["active_file", "inactive_file"],
     },
+    // Version 1.
     CgroupVersion {
-        name: "memory",
+        controller: "memory",
         mount: "sys/fs/cgroup/memory",
-        limit: "memory.limit_in_bytes",
-        usage: "memory.usage_in_bytes",
-        reclaimable: ["total_active_file", "total_inactive_file"],
+        limit_file: "memory.limit_in_bytes",
+        usage_file: "memory.usage_in_bytes",
+        reclaimable_keys: ["total_active_file", "total_inactive_file"],
     },
 ];
 
@@ -64,11 +66,16 @@ fn free_under(root: &Path) -> u64 {
     let available = field(&read("proc/meminfo"), "MemAvailable:");
     let mut least = available.map_or(u64::MAX, |kibibytes| kibibytes << 10);
     for line in read("proc/self/cgroup").lines() {
-        let [_, names, group] = line.splitn(3, ':').collect::<Vec<_>>()[..] else {
+        let [_hierarchy_id, controllers, group] = line.splitn(3, ':').collect::<Vec<_>>()[..]
+        else {
             continue;
         };
-        let is_named = |known: &&CgroupVersion| names.split(',').any(|name| name == known.name);
-        let Some(version) = CGROUP_VERSIONS.iter().find(is_named) else {
+        let is_listed = |version: &&CgroupVersion| {
+            controllers
+                .split(',')
+                .any(|name| name == version.controller)
+        };
+        let Some(version) = CGROUP_VERSIONS.iter().find(is_listed) else {
             continue;
         };
         for ancestor in Path::new(group.trim_start_matches('/')).ancestors() {
@@ -83,10 +90,13 @@ impl CgroupVersion {
     /// Returns what one cgroup has left, or `None` if it has no limit.
     fn free_bytes(&self, group: &Path) -> Option<u64> {
         let read = |name| fs::read_to_string(group.join(name)).ok();
-        let limit: u64 = read(self.limit)?.trim().parse().ok()?;
-        let usage: u64 = read(self.usage)?.trim().parse().ok()?;
+        let limit: u64 = read(self.limit_file)?.trim().parse().ok()?;
+        let usage: u64 = read(self.usage_file)?.trim().parse().ok()?;
         let stat = read("memory.stat")?;
-        let cached = self.reclaimable.iter().filter_map(|key| field(&stat, key));
+        let cached = self
+            .reclaimable_keys
+            .iter()
+            .filter_map(|key| field(&stat, key));
         Some(limit.saturating_sub(usage.saturating_sub(cached.sum())))
     }
 }
@@ -103,7 +113,7 @@ fn field(table: &str, key: &str) -> Option<u64> {
 mod tests {
     use super::*;
 
-    fn check(files: &[(&str, &str)], expected: u64) {
+    fn check(files: &[(&str, &str)], expected_free_bytes: u64) {
         let root = tempfile::tempdir().unwrap();
         for (name, text) in [("proc/meminfo", "MemAvailable:  8 kB\n")]
             .iter()
@@ -113,7 +123,7 @@ mod tests {
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, text).unwrap();
         }
-        assert_eq!(free_under(root.path()), expected);
+        assert_eq!(free_under(root.path()), expected_free_bytes);
     }
 
     #[test]

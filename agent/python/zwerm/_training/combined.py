@@ -11,12 +11,14 @@ class CombinedOptimizer(torch.optim.Optimizer):
     """An optimizer whose parameter groups are those of ``optimizers``, in order."""
 
     def __init__(self, optimizers: list[torch.optim.Optimizer]) -> None:
+        # No super().__init__(): the groups and the state stay in the inner optimizers.
         self.optimizers = optimizers
         self.defaults = {
             key: value
             for key, value in optimizers[0].defaults.items()
             if all(key in inner.defaults for inner in optimizers)
         }
+        # Hooks run once a step: before the first optimizer's, and after the last's.
         self._optimizer_step_pre_hooks = optimizers[0]._optimizer_step_pre_hooks
         self._optimizer_step_post_hooks = optimizers[-1]._optimizer_step_post_hooks
 
@@ -55,20 +57,22 @@ class CombinedOptimizer(torch.optim.Optimizer):
         groups: list[dict[str, Any]] = []
         for optimizer in self.optimizers:
             saved = optimizer.state_dict()
-            first = sum(len(group["params"]) for group in groups)
-            numbers, renumbered = _renumber(saved["param_groups"], first)
+            num_earlier_params = sum(len(group["params"]) for group in groups)
+            new_ids, renumbered = _renumber(
+                saved["param_groups"], first_id=num_earlier_params
+            )
             groups += renumbered
             for key, value in saved["state"].items():
-                state[numbers.get(key, (type(optimizer).__name__, key))] = value
+                state[new_ids.get(key, (type(optimizer).__name__, key))] = value
         return {"state": state, "param_groups": groups}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         for optimizer, own_groups in self._split_groups(state_dict["param_groups"]):
-            numbers, groups = _renumber(own_groups, 0)
+            new_ids, groups = _renumber(own_groups, first_id=0)
             state = {}
             for key, value in state_dict["state"].items():
-                if key in numbers:
-                    state[numbers[key]] = value
+                if key in new_ids:
+                    state[new_ids[key]] = value
                 elif isinstance(key, tuple) and key[0] == type(optimizer).__name__:
                     state[key[1]] = value
             optimizer.load_state_dict({"state": state, "param_groups": groups})
@@ -95,9 +99,16 @@ def parts_of(optimizer: torch.optim.Optimizer) -> list[torch.optim.Optimizer]:
 
 
 def _renumber(
-    groups: list[dict[str, Any]], first: int
+    groups: list[dict[str, Any]], first_id: int
 ) -> tuple[dict[int, int], list[dict[str, Any]]]:
-    """Numbers the groups' parameters from ``first``. Returns the map and new groups."""
-    old = chain.from_iterable(group["params"] for group in groups)
-    new = {number: index for index, number in enumerate(old, first)}
-    return new, [{**g, "params": [new[n] for n in g["params"]]} for g in groups]
+    """Gives the parameters of a state dict's groups consecutive ids from ``first_id``.
+
+    Returns the map from old ids to new ones, and copies of the groups with the new ids.
+    """
+    old_ids = chain.from_iterable(group["params"] for group in groups)
+    new_ids = {old_id: new_id for new_id, old_id in enumerate(old_ids, first_id)}
+    renumbered = [
+        {**group, "params": [new_ids[old_id] for old_id in group["params"]]}
+        for group in groups
+    ]
+    return new_ids, renumbered

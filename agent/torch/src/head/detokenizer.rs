@@ -21,7 +21,7 @@ pub struct Detokenizer {
     stop_strings: Vec<String>,
     /// Decoded text that is not sent yet, because it may be the start of a stop string.
     held_back: String,
-    /// Whether a stop string that is completed now ends the text.
+    /// Whether stop strings end the text. The caller keeps it false until it has `min_tokens`.
     pub may_stop: bool,
     has_stopped: bool,
 }
@@ -43,7 +43,7 @@ impl Detokenizer {
         self.has_stopped
     }
 
-    /// Whether no text stands before the next token.
+    /// Whether the next token starts the text: the tokens kept as context are all special tokens.
     pub fn is_at_start(&self, tokenizer: &Tokenizer) -> bool {
         self.ids
             .iter()
@@ -73,7 +73,7 @@ impl Detokenizer {
         Ok(text + &std::mem::take(&mut self.held_back))
     }
 
-    /// Returns the text that the tokens from `read_offset` on add.
+    /// Returns the text of the tokens from `read_offset` on, with the earlier ones as context.
     fn decode_new_text(&self, tokenizer: &Tokenizer) -> Result<String> {
         let old = tokenizer.decode(&self.ids[..self.read_offset])?;
         let all = tokenizer.decode(&self.ids)?;
@@ -88,23 +88,23 @@ impl Detokenizer {
     /// stop string.
     fn release(&mut self, new: &str) -> String {
         let mut text = std::mem::take(&mut self.held_back) + new;
-        let stop = self
+        let stop_offset = self
             .stop_strings
             .iter()
             .filter_map(|stop| text.find(stop))
             .min();
-        let stop = stop.filter(|_| self.may_stop);
+        let stop_offset = stop_offset.filter(|_| self.may_stop);
         let may_begin_stop_string = |at: &usize| {
-            let end = &text[*at..];
+            let tail = &text[*at..];
             let mut stop_strings = self.stop_strings.iter();
-            stop_strings.any(|stop| stop.len() > end.len() && stop.starts_with(end))
+            stop_strings.any(|stop| stop.len() > tail.len() && stop.starts_with(tail))
         };
-        let partial_stop = text
+        let partial_stop_offset = text
             .char_indices()
             .map(|(at, _)| at)
             .find(may_begin_stop_string);
-        let withheld = text.split_off(stop.or(partial_stop).unwrap_or(text.len()));
-        self.has_stopped = stop.is_some();
+        let withheld = text.split_off(stop_offset.or(partial_stop_offset).unwrap_or(text.len()));
+        self.has_stopped = stop_offset.is_some();
         if !self.has_stopped {
             self.held_back = withheld;
         }

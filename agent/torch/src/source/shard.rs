@@ -29,6 +29,7 @@ pub struct Shard {
     file: File,
     /// The file's identity, size and modification time when it was opened.
     change_stamp: String,
+    /// The byte offset at which the header ends. The tensors' offsets count from there.
     data_start: u64,
     pub header: Metadata,
 }
@@ -45,7 +46,7 @@ fn change_stamp(file: &File) -> Result<String> {
     ))
 }
 
-/// Returns the dtype of the shard's largest tensor.
+/// Returns the dtype of the shard's largest weight. All but f16 and bf16 count as f32.
 pub fn weights_dtype(header: &Metadata) -> Option<Kind> {
     let tensors = header.tensors();
     let weights = tensors.iter().filter(|(name, _)| !is_inert_tensor(name));
@@ -61,8 +62,8 @@ pub fn weights_dtype(header: &Metadata) -> Option<Kind> {
 /// Downloads only the header of a shard. Errors are ignored here, and reported when the shard is
 /// fetched.
 pub fn peek_header(hub: &Hub, name: &str) -> Option<Metadata> {
-    let length = hub.read_prefix(name, LENGTH_BYTES).ok()?.try_into().ok()?;
-    let data_start = safetensors_header::data_start(length).ok()?;
+    let length_field = hub.read_prefix(name, LENGTH_BYTES).ok()?.try_into().ok()?;
+    let data_start = safetensors_header::data_start(length_field).ok()?;
     let header = hub.read_prefix(name, data_start).ok()?;
     safetensors_header::parse_json(&header[LENGTH_BYTES as usize..]).ok()
 }
@@ -99,30 +100,32 @@ impl Shard {
         );
         let row_bytes = shape[1..].iter().product::<i64>() as usize * kind.elt_size_in_bytes();
         let mut bytes = vec![0; (rows.end - rows.start) as usize * row_bytes];
-        let offset = info.data_offsets.0 + rows.start as usize * row_bytes;
-        let read = (self.file).read_exact_at(&mut bytes, self.data_start + offset as u64);
+        let (tensor_start, _) = info.data_offsets;
+        let offset = tensor_start + rows.start as usize * row_bytes;
+        // If the file has changed, that is reported rather than the read error that it may cause.
+        let read_result = (self.file).read_exact_at(&mut bytes, self.data_start + offset as u64);
         ensure!(
             change_stamp(&self.file)? == self.change_stamp,
             "its file has been written to since it was opened"
         );
-        read?;
+        read_result?;
         let shape = [&[rows.end - rows.start], &shape[1..]].concat();
         Ok(Tensor::f_from_data_size(&bytes, &shape, kind)?)
     }
 
     /// Hashes the shard's tensors, independently of their order and of its metadata, and verifies
-    /// the hub's `checksum` if there is one. The digest is cached in `folder`, so each file is read
-    /// for this only once.
+    /// the hub's `checksum` if there is one. The digest is cached in `cache_folder`, so each file
+    /// is read for this only once. `on_progress` is given the bytes hashed and the total bytes.
     pub fn digest(
         &self,
-        folder: &Path,
+        cache_folder: &Path,
         checksum: Option<Checksum>,
         mut on_progress: impl FnMut(u64, u64),
     ) -> Result<String> {
-        let cached = folder.join(&self.change_stamp);
-        if let Some(digest) = fs::read_to_string(&cached)
+        let cache_file = cache_folder.join(&self.change_stamp);
+        if let Some(digest) = fs::read_to_string(&cache_file)
             .ok()
-            .filter(|d| d.len() == DIGEST_HEX_DIGITS)
+            .filter(|digest| digest.len() == DIGEST_HEX_DIGITS)
         {
             return Ok(digest);
         }
@@ -140,10 +143,10 @@ impl Shard {
             );
         }
         let mut tensors: Vec<_> = self.header.tensors().into_iter().collect();
-        tensors.sort_by(|a, b| a.0.cmp(&b.0));
+        tensors.sort_by(|(name, _), (other_name, _)| name.cmp(other_name));
         let mut hasher = Xxh3::new();
         let mut buffer = vec![0; BUFFER_BYTES];
-        let mut done = 0;
+        let mut hashed_bytes = 0;
         for (name, info) in tensors {
             hasher.update(format!("{name} {:?} {:?}", info.dtype, info.shape).as_bytes());
             let (start, end) = info.data_offsets;
@@ -153,15 +156,16 @@ impl Shard {
                     .read_exact_at(piece, self.data_start + at as u64)?;
                 hasher.update(piece);
             }
-            done += (end - start) as u64;
-            on_progress(done, self.header.data_len() as u64);
+            hashed_bytes += (end - start) as u64;
+            on_progress(hashed_bytes, self.header.data_len() as u64);
         }
         let digest = format!("{:032x}", hasher.digest128());
-        if fs::read_dir(folder).is_ok_and(|cached| cached.count() >= MAX_CACHED_DIGESTS) {
-            fs::remove_dir_all(folder).ok();
+        if fs::read_dir(cache_folder).is_ok_and(|entries| entries.count() >= MAX_CACHED_DIGESTS) {
+            fs::remove_dir_all(cache_folder).ok();
         }
-        let written = fs::create_dir_all(folder)
-            .and_then(|()| files::replace(&cached, files::ORDINARY, digest.as_bytes()));
+        // The cache only saves time, so a failure to write it is ignored.
+        let written = fs::create_dir_all(cache_folder)
+            .and_then(|()| files::replace(&cache_file, files::ORDINARY, digest.as_bytes()));
         written.ok();
         Ok(digest)
     }

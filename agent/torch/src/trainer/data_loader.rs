@@ -1,4 +1,7 @@
-//! Reads the built-in trainer's share of a dataset of sums.
+//! Reads one rank's part of a dataset for the built-in trainer, whose toy task is addition.
+//!
+//! Each record is a sum such as `47+85=132`. [`DataLoader::next`] skips the sums that are held out
+//! for testing the model.
 
 use std::path::Path;
 
@@ -11,9 +14,11 @@ use super::sums::{self, Sum};
 
 const PREFETCH_RECORDS: usize = 256;
 /// After this many held-out sums in a row, the dataset is assumed to have no others.
-const MAX_SKIPPED: usize = 10_000;
+const MAX_SKIPPED_SUMS: usize = 10_000;
 
-pub struct DataLoader(Dataset);
+pub struct DataLoader {
+    dataset: Dataset,
+}
 
 /// Marks a failure as the user's, so that the agent does not restart the trainer.
 fn as_usage_error(failure: Failure) -> Failure {
@@ -22,8 +27,8 @@ fn as_usage_error(failure: Failure) -> Failure {
 }
 
 impl DataLoader {
-    /// Opens the dataset, and checks one record. A resumed trainer passes a later `epoch`, and so
-    /// reads in a new order.
+    /// Opens the dataset, and discards its first sum, so that a dataset of something else fails
+    /// here. A resumed trainer passes a later `epoch`, and so reads in a new order.
     pub fn open(folder: &Path, rank: u64, world_size: u64, epoch: u64) -> Result<Self> {
         let options = Options {
             rank,
@@ -32,22 +37,21 @@ impl DataLoader {
             repeat: true,
             ..Options::default()
         };
-        let mut data_loader = Self(
-            Dataset::open(folder, options)
-                .map_err(as_usage_error)?
-                .prefetch(PREFETCH_RECORDS),
-        );
+        let dataset = Dataset::open(folder, options)
+            .map_err(as_usage_error)?
+            .prefetch(PREFETCH_RECORDS);
+        let mut data_loader = Self { dataset };
         data_loader.next()?;
         Ok(data_loader)
     }
 
     /// Returns the next sum that is not held out. A record is a string such as `47+85=132`, or an
-    /// object with one as its `text`.
+    /// object with such a string as its `text`.
     pub fn next(&mut self) -> Result<Sum> {
-        for _ in 0..MAX_SKIPPED {
-            let payload = self.0.next().context("its dataset has ended")?;
+        for _ in 0..MAX_SKIPPED_SUMS {
+            let payload = self.dataset.next().context("its dataset has ended")?;
             let json = payload
-                .and_then(|payload| self.0.to_json(&payload))
+                .and_then(|payload| self.dataset.to_json(&payload))
                 .map_err(as_usage_error)?;
             let record: Value = serde_json::from_str(&json).unwrap_or_default();
             let text = record.get("text").unwrap_or(&record).as_str();

@@ -26,6 +26,7 @@ pub struct RunHistory {
     pub round: u64,
     /// The run's members died without closing it.
     was_interrupted: bool,
+    /// The points of the loss history, oldest first. These are not training samples.
     pub samples: Vec<Sample>,
 }
 
@@ -47,21 +48,24 @@ impl RunHistory {
         let tip = latest(records.iter().map(|record| &record.tip))
             .cloned()
             .unwrap_or_default();
+        // An agent's reply is current, and all its curves are taken as finished.
+        let age = Duration::ZERO;
+        let is_growing = false;
         // An earlier run of the same name has another history id.
         let curves: Vec<_> = records
             .iter()
             .flat_map(|record| &record.curves)
             .filter(|(history, _)| *history == tip.history)
-            .map(|(_, curve)| (curve, Duration::ZERO, false))
+            .map(|(_, curve)| (curve, age, is_growing))
             .collect();
         let was_closed = records
             .iter()
             .any(|record| record.ended && record.tip.is_same(&tip));
         // A run without a history id, such as a gossip run, does not record how it ended.
-        let records_its_end = tip.history != 0;
+        let has_history_id = tip.history != 0;
         Self {
             round: tip.round,
-            was_interrupted: records_its_end && !was_closed,
+            was_interrupted: has_history_id && !was_closed,
             samples: resample(&curves, HISTORY_POINTS),
         }
     }
@@ -71,11 +75,11 @@ impl RunHistory {
 /// For a node that does not answer, it prints a warning.
 pub async fn fetch(session: &Session) -> PastRuns {
     let mut records = Vec::new();
-    let asking = session
+    let requests = session
         .cluster_state
         .up()
         .map(|node| fetch_from(session, &node.name));
-    for answer in join_all(asking).await {
+    for answer in join_all(requests).await {
         match answer {
             Ok(runs) => records.extend(runs),
             Err(failure) => output::note(format!("warning: the list may lack some: {failure}")),

@@ -1,6 +1,7 @@
-//! What a node announces about its servers, and about the requests that enter by it.
+//! What a node announces about its servers, and about the requests for which it is the entry node.
 //!
-//! [`Status`] is the root, and [`Server`] what placement and routing work from.
+//! [`Status`] is the whole announcement. Its [`Server`]s are the input of placement, which assigns
+//! spans to servers, and of routing. For each model, one node does the placement: its *leader*.
 
 use std::collections::BTreeMap;
 
@@ -17,11 +18,11 @@ pub struct Status {
     /// Some of the requests under way, and the latest that have ended.
     pub requests: Vec<Request>,
     pub endpoints: Vec<Endpoint>,
-    /// The round-trip times to the other nodes of this node's models.
+    /// The round-trip times to the other nodes that serve this node's models.
     pub round_trips: BTreeMap<NodeName, Duration>,
-    /// The tokens generated a second, for the requests that enter here.
+    /// Each model's generated tokens a second, over the requests that enter here.
     pub rates: BTreeMap<ModelName, f64>,
-    /// The assignments in force, for the models whose placement this node leads.
+    /// The assignments in force, for the models whose leader is this node.
     #[serde(rename = "orders")]
     pub assignments: Vec<Assignment>,
     /// For each server of those models, how many of its `rebalance_requests` have been handled.
@@ -29,17 +30,18 @@ pub struct Status {
     /// The models whose requests fail here, through no fault of their clients.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub failing: BTreeMap<ModelName, Failing>,
+    /// This node's workers that cannot use a fast path.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub fallbacks: Vec<Fallback>,
 }
 
-/// A worker of this node that does without a fast path. It is slower, and its answers are right.
+/// A worker of this node that cannot use a fast path. It is slower, but its results are correct.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Fallback {
     pub model: ModelName,
     /// A server's device, or `head`.
     pub worker: String,
-    /// Each fast path that the worker does without, and why.
+    /// Each fast path that the worker cannot use, and why.
     pub causes: Vec<String>,
 }
 
@@ -91,13 +93,14 @@ impl ServerState {
         matches!(self, Self::Online | Self::Moving)
     }
 
-    /// Whether the server can be counted on for its target, now or soon.
+    /// Whether the server serves its assigned span ([`Server::target`]), or is expected to soon.
     pub fn serves_now_or_soon(self) -> bool {
         self.serves() || matches!(self, Self::Starting | Self::Joining | Self::Restarting)
     }
 }
 
-/// How much of its span a server has loaded.
+/// How far a worker has got: in blocks when it loads a span, and in bytes when it downloads or
+/// checks a file.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Progress {
     pub done: u64,
@@ -110,8 +113,8 @@ impl Progress {
     }
 }
 
-/// A server's speed, as measured when it started. Placement uses this, so that it does not drift
-/// with the load.
+/// A server's speed, as measured when it started. `compute` is raised if the server proves much
+/// faster, and is never lowered, so that placement does not change with the load.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Speed {
     /// Tokens a second through one block.
@@ -121,9 +124,9 @@ pub struct Speed {
 }
 
 impl Speed {
-    /// Tokens a second through a span of that length.
-    pub fn throughput(self, length: usize) -> f64 {
-        (self.compute / length.max(1) as f64).min(self.network.unwrap_or(f64::INFINITY))
+    /// Tokens a second through a span of `num_blocks` blocks.
+    pub fn throughput(self, num_blocks: usize) -> f64 {
+        (self.compute / num_blocks.max(1) as f64).min(self.network.unwrap_or(f64::INFINITY))
     }
 }
 
@@ -154,7 +157,7 @@ pub struct Server {
     pub span: Option<Blocks>,
     /// The blocks that it has been assigned, which differ from `span` while it loads them.
     pub target: Option<Blocks>,
-    /// The span that it has moved from, and keeps serving until others do.
+    /// The span that it has moved from, and keeps serving until other servers hold those blocks.
     pub former: Option<Blocks>,
     /// How many blocks the server is meant to hold.
     pub length: usize,
@@ -163,14 +166,16 @@ pub struct Server {
     /// The operator has fixed the server's span, so it never moves.
     pub pinned: bool,
     pub policy: Policy,
-    /// The balance quality: servers move if the bottleneck is below this share of what it could be.
+    /// Petals' balance quality, from 0 to 1. Servers move if the model's bottleneck throughput is
+    /// below this fraction of what a better placement would give.
     pub quality: f64,
-    /// How many targets the server has had.
+    /// How many [`Assignment`]s the server has accepted.
     #[serde(rename = "orders")]
     pub assignments: u64,
     /// Why the server has its present target.
     pub reason: String,
-    /// The server has seen every block of the model served.
+    /// Whether the server has ever seen all the model's blocks served at once. Only then may
+    /// placement grow a span beyond `length` to close a hole.
     pub was_complete: bool,
     /// An operator has asked for a rebalance this many times.
     #[serde(rename = "nudges")]
@@ -182,9 +187,9 @@ pub struct Server {
     pub cache_total: u64,
     /// How many requests are on the server now.
     pub requests: usize,
-    /// The recent seconds that a step took for each block.
+    /// The seconds that one token takes through one block, as a moving average.
     pub pace: f64,
-    /// The recent tokens a second.
+    /// The tokens a second that the server has processed recently.
     pub rate: f64,
 }
 
@@ -226,21 +231,21 @@ impl Server {
         }
     }
 
-    /// Whether the figures are within the limits that placement and routing rely on. A server whose
-    /// figures are not is ignored.
+    /// Whether the spans, block counts and speeds are within the limits that placement and routing
+    /// rely on. A server that fails this check is ignored.
     pub fn is_sound(&self) -> bool {
         let mut spans = [self.span, self.target, self.former].into_iter().flatten();
         let Some(shape) = &self.shape else {
             return spans.next().is_none() && !self.state.serves();
         };
-        let is_rate = |rate: f64| (1e-9..1e15).contains(&rate);
+        let is_sound_rate = |rate: f64| (1e-9..1e15).contains(&rate);
         if !shape.is_sound() {
             return false;
         }
         let are_spans_sound = spans.all(|span| shape.all().covers(span));
         let are_lengths_sound = (1..=self.room).contains(&self.length) && self.room <= shape.blocks;
-        let are_speeds_sound = is_rate(self.speed.compute)
-            && self.speed.network.is_none_or(is_rate)
+        let are_speeds_sound = is_sound_rate(self.speed.compute)
+            && self.speed.network.is_none_or(is_sound_rate)
             && (0.0..1e9).contains(&self.pace);
         are_spans_sound && are_lengths_sound && are_speeds_sound
     }
@@ -268,7 +273,7 @@ impl Server {
         crate::cluster::clean(self.weights.as_deref().unwrap_or(self.precision.as_str()))
     }
 
-    /// The span at which the server is shown.
+    /// The span to show for the server: the one that it serves, or else the one that it loads.
     pub fn place(&self) -> Option<Blocks> {
         self.span.or(self.target)
     }
@@ -287,8 +292,8 @@ impl Server {
 
     /// The tokens a second through the server's span, by its measured speed.
     pub fn throughput(&self) -> f64 {
-        let length = self.place().map_or(self.length, Blocks::len);
-        self.speed.throughput(length)
+        let num_blocks = self.place().map_or(self.length, Blocks::len);
+        self.speed.throughput(num_blocks)
     }
 }
 
@@ -352,12 +357,12 @@ pub struct Endpoint {
     pub trouble: Option<String>,
 }
 
-/// The leader's instruction to one server to take a span.
+/// An instruction from a model's leader to one server to take a span.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Assignment {
     pub server: ServerId,
-    /// The assignment applies only to a server that has had exactly this many assignments, so a
-    /// late assignment does nothing.
+    /// The assignment applies only while [`Server::assignments`] equals this count, so one that
+    /// arrives late does nothing.
     pub after: u64,
     pub span: Blocks,
     pub reason: String,

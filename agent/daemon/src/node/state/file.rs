@@ -1,8 +1,8 @@
 //! A JSON file of the state folder. Every service stores its state through one of these.
 //!
-//! A write is atomic and synced. A command waits for it, and fails if it does. Any write that fails
-//! is a finding, and is tried again until it succeeds. A damaged file is kept under another name,
-//! and is a finding until that copy is deleted.
+//! A write is atomic and synced. A command waits for its write, and fails if the write fails. A
+//! failed write is reported as a finding, and is tried again until it succeeds. A damaged file is
+//! kept under another name, and is reported until that copy is deleted.
 
 use std::fs;
 use std::io::ErrorKind;
@@ -22,17 +22,17 @@ use zwerm_proto::{Failure, FailureKind};
 use super::{FORMAT, RETRY, StateDir, Versioned};
 use crate::node::clock;
 
-/// The copy of a damaged file has its name, then this, then a hash of its bytes.
-const DAMAGED: &str = ".damaged-";
+/// The copy of a damaged file is named `<name>.damaged-<hash of its bytes>`.
+const DAMAGED_INFIX: &str = ".damaged-";
 
-/// A file's object ends with this key, whose value is the hash of all the bytes before it.
-const CHECKSUM: &str = r#","checksum":""#;
+/// Starts the last field of a file's JSON object. Its value is the hash of all the bytes before it.
+const CHECKSUM_PREFIX: &str = r#","checksum":""#;
 
 pub struct StateFile {
     folder: Arc<StateDir>,
     path: PathBuf,
     /// What the agent loses if this file is damaged, in words for a finding.
-    loss: &'static str,
+    lost_if_damaged: &'static str,
     /// Held from reading the contents until they are written, so that writes cannot be reordered.
     writing: Mutex<()>,
     /// Wakes [`StateFile::keep_saved`].
@@ -48,16 +48,17 @@ pub enum Reading<T> {
 }
 
 impl StateFile {
-    pub fn new(folder: &Arc<StateDir>, name: &str, loss: &'static str) -> Arc<Self> {
+    /// Also reports the damaged copies of this file that are still in the folder.
+    pub fn new(folder: &Arc<StateDir>, name: &str, lost_if_damaged: &'static str) -> Arc<Self> {
         let file = Self {
             folder: folder.clone(),
             path: folder.path().join(name),
-            loss,
+            lost_if_damaged,
             writing: Mutex::default(),
             dirty: Notify::new(),
         };
         let entries = fs::read_dir(folder.path()).into_iter().flatten().flatten();
-        let prefix = format!("{name}{DAMAGED}");
+        let prefix = format!("{name}{DAMAGED_INFIX}");
         for copy in entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(&prefix))
         {
             file.report_damage(&copy.path());
@@ -69,7 +70,7 @@ impl StateFile {
         &self.path
     }
 
-    /// Reads and checks the file. A later format is an error, since overwriting such a file would
+    /// Reads and checks the file. A newer format is an error, since overwriting such a file would
     /// lose data.
     pub fn read<T: DeserializeOwned>(&self) -> Result<Reading<T>> {
         let path = self.path.display();
@@ -81,6 +82,7 @@ impl StateFile {
             ),
             Ok(bytes) => bytes,
         };
+        // The version is read alone first, since a newer format's contents may not parse as `T`.
         #[derive(Deserialize)]
         struct Anything {}
         if let Ok(Versioned { version, .. }) = serde_json::from_slice::<Versioned<Anything>>(&bytes)
@@ -114,7 +116,7 @@ impl StateFile {
         let path = self.path.display();
         tracing::warn!("{path} is damaged: {cause}");
         let hash = xxh3_64(&fs::read(&self.path)?) as u32;
-        let copy = PathBuf::from(format!("{path}{DAMAGED}{hash:08x}"));
+        let copy = PathBuf::from(format!("{path}{DAMAGED_INFIX}{hash:08x}"));
         if !copy.exists() {
             (fs::hard_link(&self.path, &copy).or_else(|_| fs::copy(&self.path, &copy).map(drop)))
                 .with_context(|| format!("{path} is damaged, and no copy of it can be kept"))?;
@@ -146,10 +148,10 @@ impl StateFile {
             version: FORMAT,
             contents: contents(),
         };
-        let written = files::replace_with(&self.path, files::SECRET, |to| {
+        let written = files::replace_with(&self.path, files::SECRET, |writer| {
             let json = serde_json::to_vec(&file)?;
             let unclosed = json.strip_suffix(b"}").unwrap_or(&json);
-            to.write_all(&[unclosed, checksum_suffix(unclosed).as_bytes()].concat())
+            writer.write_all(&[unclosed, checksum_suffix(unclosed).as_bytes()].concat())
         });
         let cause = written.err().map(|error| error.to_string());
         (self.folder).set_fault(&self.path, StateFaultKind::Unsaved, cause.clone());
@@ -182,19 +184,19 @@ impl StateFile {
     }
 
     fn report_damage(&self, copy: &Path) {
-        let loss = Some(self.loss.to_owned());
-        self.folder.set_fault(copy, StateFaultKind::Damaged, loss);
+        let text = Some(self.lost_if_damaged.to_owned());
+        self.folder.set_fault(copy, StateFaultKind::Damaged, text);
     }
 }
 
-/// The bytes that close a JSON object that begins with `unclosed`.
+/// The checksum field and the closing brace, for a JSON object that lacks its closing brace.
 fn checksum_suffix(unclosed: &[u8]) -> String {
-    format!("{CHECKSUM}{:016x}\"}}", xxh3_64(unclosed))
+    format!("{CHECKSUM_PREFIX}{:016x}\"}}", xxh3_64(unclosed))
 }
 
 /// Verifies the file's checksum. A file without a checksum passes: it predates checksums, or was
 /// edited by hand.
 fn matches_checksum(bytes: &[u8]) -> bool {
     let (unclosed, end) = bytes.split_at(bytes.len().saturating_sub(checksum_suffix(b"").len()));
-    !end.starts_with(CHECKSUM.as_bytes()) || end == checksum_suffix(unclosed).as_bytes()
+    !end.starts_with(CHECKSUM_PREFIX.as_bytes()) || end == checksum_suffix(unclosed).as_bytes()
 }

@@ -1,5 +1,7 @@
 //! This node's loss curves: the live ones, which are announced, and past ones, which are kept on
 //! disk.
+//!
+//! Start at [`Curves::record`]. The service calls [`Curves::live_if_due`] whenever it announces.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -24,6 +26,7 @@ const SAVE_INTERVAL: Duration = Duration::from_secs(10);
 /// Stands in for a run's history id until a member has declared it.
 const UNKNOWN_HISTORY: u64 = 0;
 
+/// A curve as it is kept on disk.
 #[derive(Clone, Serialize, Deserialize)]
 struct Saved {
     /// The id of the run's history, which tells apart runs that had the same name.
@@ -33,18 +36,20 @@ struct Saved {
     curve: Curve,
 }
 
+/// The contents of `curves.json`.
 #[derive(Default, Serialize, Deserialize)]
 struct File {
     curves: VecDeque<Saved>,
 }
 
+/// A curve that is still being recorded.
 struct Live {
     recorder: Recorder,
     history: u64,
 }
 
 impl Live {
-    fn saved(&self, run: &RunName) -> Saved {
+    fn to_saved(&self, run: &RunName) -> Saved {
         Saved {
             history: self.history,
             unix_ms: jiff::Timestamp::now().as_millisecond(),
@@ -66,12 +71,12 @@ impl State {
     /// Moves the live curves for which `is_over` holds to the past.
     fn retire(&mut self, is_over: impl Fn(&RunName, &Live) -> bool) {
         for (run, live) in self.live.extract_if(.., |run, live| is_over(run, live)) {
-            push_within(&mut self.past, live.saved(&run), MAX_PAST);
+            push_within(&mut self.past, live.to_saved(&run), MAX_PAST);
         }
     }
 
-    fn all(&self) -> VecDeque<Saved> {
-        let live = self.live.iter().map(|(run, live)| live.saved(run));
+    fn past_and_live(&self) -> VecDeque<Saved> {
+        let live = self.live.iter().map(|(run, live)| live.to_saved(run));
         self.past.iter().cloned().chain(live).collect()
     }
 }
@@ -83,7 +88,8 @@ pub struct Curves {
 
 impl Curves {
     pub fn load(state_dir: &Arc<StateDir>) -> Result<Arc<Self>> {
-        let file = StateFile::new(state_dir, "curves.json", "the loss curves of earlier runs");
+        let lost_if_damaged = "the loss curves of earlier runs";
+        let file = StateFile::new(state_dir, "curves.json", lost_if_damaged);
         let mut past = file.load::<File>()?.curves;
         past.drain(..past.len().saturating_sub(MAX_PAST));
         let curves = Arc::new(Self {
@@ -98,17 +104,18 @@ impl Curves {
         Ok(curves)
     }
 
-    /// Records that a member of the run has computed `samples` in `seconds`.
-    pub fn record(&self, run: &RunName, seconds: Duration, samples: f64, loss: Option<f64>) {
+    /// Records that a member of the run has computed `samples` in `compute_time`. If the run has no
+    /// live curve, this only starts one, and `samples` and `loss` are not counted.
+    pub fn record(&self, run: &RunName, compute_time: Duration, samples: f64, loss: Option<f64>) {
         let now = clock::now();
         let state = &mut *self.state.lock();
         state.is_unsaved = true;
         if let Some(live) = state.live.get_mut(run) {
-            return live.recorder.record(now, seconds, samples, loss);
+            return live.recorder.record(now, compute_time, samples, loss);
         }
         if state.live.len() >= MAX_LIVE {
-            let least_recent = state.live.values().map(|live| live.recorder.last).min();
-            state.retire(|_, live| Some(live.recorder.last) == least_recent);
+            let oldest_update = state.live.values().map(|live| live.recorder.last).min();
+            state.retire(|_, live| Some(live.recorder.last) == oldest_update);
         }
         let recorder = Recorder::new(now);
         state.live.insert(
@@ -124,16 +131,18 @@ impl Curves {
     /// a curve of its own.
     pub fn set_history(&self, run: &RunName, history: u64) {
         let state = &mut *self.state.lock();
-        state.retire(|other, live| {
-            other == run && ![UNKNOWN_HISTORY, history].contains(&live.history)
+        state.retire(|name, live| {
+            name == run && live.history != UNKNOWN_HISTORY && live.history != history
         });
         if let Some(live) = state.live.get_mut(run) {
             live.history = history;
         }
     }
 
-    /// The curves to announce, unless that was done less than `interval` ago. `is_attached` says
-    /// whether a run has a member here.
+    /// Returns the curves to announce, or `None` if that was done less than `interval` ago.
+    ///
+    /// When they are due, it also moves idle curves to the past, and starts a save if one is due.
+    /// `is_attached` says whether a run has a member here, which keeps its curve live.
     pub fn live_if_due(
         &self,
         interval: Duration,
@@ -158,12 +167,13 @@ impl Curves {
 
     /// Every curve, past and live, with its run's history id.
     pub fn all(&self) -> Vec<(u64, Curve)> {
-        let all = self.state.lock().all();
-        let now = jiff::Timestamp::now().as_millisecond();
+        let all = self.state.lock().past_and_live();
+        let now_unix_ms = jiff::Timestamp::now().as_millisecond();
+        // A saved `ended_ago` is as of when the curve was taken, so the time since then is added.
         let aged = |mut saved: Saved| {
-            let since = now.saturating_sub(saved.unix_ms).max(0);
+            let age_ms = now_unix_ms.saturating_sub(saved.unix_ms).max(0);
             saved.curve.ended_ago =
-                saved.curve.ended_ago + Duration::from_millis(since.unsigned_abs());
+                saved.curve.ended_ago + Duration::from_millis(age_ms.unsigned_abs());
             (saved.history, saved.curve)
         };
         all.into_iter().map(aged).collect()
@@ -185,7 +195,7 @@ impl Curves {
             state.is_unsaved = false;
             state.saved_at = clock::now();
             File {
-                curves: state.all(),
+                curves: state.past_and_live(),
             }
         })
     }

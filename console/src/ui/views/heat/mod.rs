@@ -25,11 +25,15 @@ use crate::theme::Tone;
 use crate::ui::view::{KeyHint, KeyResult, Outcome, Subject, View, ViewContext};
 use crate::ui::widgets::{lines, panel, paragraph};
 
+/// The width and height that are assumed for the map until the first frame is drawn.
+const INITIAL_MAP_SIZE: (usize, usize) = (76, 15);
+
 pub struct HeatView {
     choice: MapChoice,
     cursor: Cursor,
-    /// The columns and rows that the last frame had for the map. They decide how it is binned.
-    room: (usize, usize),
+    /// The map's width and height in the last frame, in terminal cells. A map that does not fit is
+    /// binned: several of its cells are shown as one.
+    map_size: (usize, usize),
     /// A large cluster's map takes long to make, so it is kept while only the cursor moves.
     cached: Option<(CacheKey, Rc<Heatmap>)>,
 }
@@ -38,8 +42,9 @@ pub struct HeatView {
 #[derive(Clone, PartialEq)]
 struct MapChoice {
     kind: MapKind,
-    /// For the rounds map. With no run, it shows the first.
+    /// The run that the rounds map shows. `None` stands for the first run.
     run: Option<RunName>,
+    /// The part of a round's time that the rounds map shows.
     part: RoundPart,
 }
 
@@ -62,7 +67,7 @@ impl Default for HeatView {
                 part: RoundPart::default(),
             },
             cursor: Cursor::default(),
-            room: (76, 15),
+            map_size: INITIAL_MAP_SIZE,
             cached: None,
         }
     }
@@ -87,7 +92,8 @@ impl HeatView {
         map
     }
 
-    /// Moves the cursor down and to the right. Returns the node that it is then on, if any.
+    /// Moves the cursor by `down` rows and `right` columns, which may be negative or zero. Returns
+    /// the node that it is then on, if any.
     fn move_cursor(
         &mut self,
         down: isize,
@@ -95,10 +101,11 @@ impl HeatView {
         context: &ViewContext,
     ) -> Option<NodeName> {
         let map = self.map(context, context.cluster_state.as_ref()?);
-        let canvas = Canvas::new(&map, context.theme, self.room);
+        let canvas = Canvas::new(&map, context.theme, self.map_size);
         let grid = &canvas.grid;
         self.cursor.shift(down, right, map.kind, grid);
         let (row, column) = self.cursor.position(map.kind, grid);
+        // A bin may cover several nodes. Take the node of its worst cell, or else its first node.
         let first_in_bin = grid.rows.get(row)?.start;
         let map_row = grid
             .get((row, column))
@@ -260,24 +267,24 @@ impl View for HeatView {
             return paragraph(frame, body, theme, &map.why_empty("the key p"), Tone::Plain);
         }
         // One line is for the columns' names.
-        self.room = (body.width.into(), body.height.saturating_sub(1).into());
-        let canvas = Canvas::new(&map, theme, self.room);
+        self.map_size = (body.width.into(), body.height.saturating_sub(1).into());
+        let canvas = Canvas::new(&map, theme, self.map_size);
         let (row, column) = self.cursor.position(map.kind, &canvas.grid);
         frame.render_widget(Paragraph::new(canvas.lines(Some((row, column)))), body);
         frame.render_widget(canvas.legend(), legend_area);
         let value = match canvas.grid.get((row, column)) {
             Some(cell) => map.describe(cell),
             None => {
-                let (row, _) = &map.rows[canvas.grid.rows[row].start];
-                let column = &map.columns[canvas.grid.columns[column].start];
-                format!("{row}, {column}: nothing was measured")
+                let (row_label, _) = &map.rows[canvas.grid.rows[row].start];
+                let column_label = &map.columns[canvas.grid.columns[column].start];
+                format!("{row_label}, {column_label}: nothing was measured")
             }
         };
         lines(frame, value_area, theme, &[(value, Tone::Busy)]);
     }
 }
 
-/// The runs that have the times of a round to show.
+/// The runs in which some member has reported a round's timings.
 fn runs_with_rounds(cluster_state: &ClusterState) -> Vec<Run<'_>> {
     let mut runs = cluster_state.runs();
     runs.retain(|run| {
