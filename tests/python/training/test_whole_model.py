@@ -423,6 +423,24 @@ def test_a_list_of_optimizers_steps_as_they_would_and_can_be_joined(cluster):
     assert_same(by_name(joiner), by_name(members[1]))
 
 
+def test_two_optimizers_of_one_class_keep_their_own_global_state(cluster):
+    """MADGRAD, for one, keeps a step count that belongs to no parameter."""
+
+    def wrapped(run, counts):
+        net = model(0)
+        first, *others = net.parameters()
+        inner = [torch.optim.SGD([first]), torch.optim.SGD(others)]
+        for optimizer, count in zip(inner, counts, strict=True):
+            optimizer.state["k"] = {"count": count}
+        cluster.run = run
+        return inner, cluster.optimizer(0, inner, min_members=1)
+
+    _, saved = wrapped("saved global state", [3, 7])
+    inner, restored = wrapped("restored global state", [0, 0])
+    restored.load_state_dict(saved.state_dict())
+    assert [optimizer.state["k"]["count"] for optimizer in inner] == [3, 7]
+
+
 def test_a_second_wrapper_of_one_model_is_refused_until_the_first_is_closed(cluster):
     net = model(0)
     muon, adamw = muon_and_adamw(net)

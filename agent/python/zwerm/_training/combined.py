@@ -51,11 +51,12 @@ class CombinedOptimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """Merges the optimizers' states, and numbers their parameters consecutively.
 
-        A state key that is not a parameter becomes (the optimizer's class name, key).
+        A state key that is not a parameter becomes (the optimizer's label, key).
         """
         state: dict[Any, Any] = {}
         groups: list[dict[str, Any]] = []
         for optimizer in self.optimizers:
+            label = self._label(optimizer)
             saved = optimizer.state_dict()
             num_earlier_params = sum(len(group["params"]) for group in groups)
             new_ids, renumbered = _renumber(
@@ -63,7 +64,7 @@ class CombinedOptimizer(torch.optim.Optimizer):
             )
             groups += renumbered
             for key, value in saved["state"].items():
-                state[new_ids.get(key, (type(optimizer).__name__, key))] = value
+                state[new_ids.get(key, (label, key))] = value
         return {"state": state, "param_groups": groups}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -73,12 +74,19 @@ class CombinedOptimizer(torch.optim.Optimizer):
             for key, value in state_dict["state"].items():
                 if key in new_ids:
                     state[new_ids[key]] = value
-                elif isinstance(key, tuple) and key[0] == type(optimizer).__name__:
+                elif isinstance(key, tuple) and key[0] == self._label(optimizer):
                     state[key[1]] = value
             optimizer.load_state_dict({"state": state, "param_groups": groups})
 
     def __repr__(self) -> str:
         return repr(self.optimizers)
+
+    def _label(self, optimizer: torch.optim.Optimizer) -> str:
+        """The class name, with a number if an earlier optimizer has the same class."""
+        name = type(optimizer).__name__
+        alike = [inner for inner in self.optimizers if type(inner).__name__ == name]
+        index = alike.index(optimizer)
+        return f"{name}.{index}" if index else name
 
     def _split_groups(
         self, groups: list[dict[str, Any]]
