@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use futures::future::join_all;
 use zwerm_core::cluster::{Duration, NodeName, RunName, latest};
 use zwerm_core::diagnosis::Copies;
-use zwerm_core::training::{Sample, resample};
+use zwerm_core::training::{ChartPoint, NodeCurve, resample};
 use zwerm_proto::Failure;
 use zwerm_proto::console::{ReplyPart, Request};
 use zwerm_proto::training::PastRun;
@@ -27,7 +27,7 @@ pub struct RunHistory {
     /// The run's members died without closing it.
     was_interrupted: bool,
     /// The points of the loss history, oldest first. These are not training samples.
-    pub samples: Vec<Sample>,
+    pub samples: Vec<ChartPoint>,
 }
 
 impl RunHistory {
@@ -48,15 +48,16 @@ impl RunHistory {
         let tip = latest(records.iter().map(|record| &record.tip))
             .cloned()
             .unwrap_or_default();
-        // An agent's reply is current, and all its curves are taken as finished.
-        let age = Duration::ZERO;
-        let is_growing = false;
         // An earlier run of the same name has another history id.
         let curves: Vec<_> = records
             .iter()
             .flat_map(|record| &record.curves)
             .filter(|(history, _)| *history == tip.history)
-            .map(|(_, curve)| (curve, age, is_growing))
+            .map(|(_, curve)| NodeCurve {
+                curve,
+                age: Duration::ZERO,
+                is_growing: false,
+            })
             .collect();
         let was_closed = records
             .iter()

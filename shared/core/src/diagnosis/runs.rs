@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use super::{ClusterState, NodeInfo};
 use crate::averaging::{MemberRole, MemberStatus, Stage, StepStatus};
 use crate::cluster::{Duration, MemberName, NodeState, RoundTiming, RunName};
-use crate::training::{Curve, Loading, Sample, resample};
+use crate::training::{ChartPoint, Curve, Loading, NodeCurve, resample};
 
 /// One member of a run, with its node.
 #[derive(Clone, Copy)]
@@ -159,7 +159,7 @@ impl<'a> Run<'a> {
 impl ClusterState {
     /// A run's loss and samples a second from its start, in `columns` points for a chart. Nodes
     /// that have left the run are included.
-    pub fn history(&self, run: &RunName, columns: usize) -> Vec<Sample> {
+    pub fn history(&self, run: &RunName, columns: usize) -> Vec<ChartPoint> {
         let curves = self.nodes.iter().filter_map(|node| {
             let curve = node.curves.iter().find(|curve| curve.run == *run)?;
             let attached = node
@@ -167,8 +167,11 @@ impl ClusterState {
                 .members
                 .iter()
                 .any(|member| member.run == *run);
-            let growing = attached && node.state != NodeState::Down;
-            Some((curve, node.curves_age, growing))
+            Some(NodeCurve {
+                curve,
+                age: node.curves_age,
+                is_growing: attached && node.state != NodeState::Down,
+            })
         });
         resample(&curves.collect::<Vec<_>>(), columns)
     }

@@ -179,7 +179,7 @@ impl Recorder {
 
 /// A whole run's loss and speed at one moment.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-pub struct Sample {
+pub struct ChartPoint {
     pub ago: Duration,
     /// The mean loss over the nodes, weighted by their samples.
     pub loss: Option<f64>,
@@ -187,49 +187,69 @@ pub struct Sample {
     pub rate: f64,
 }
 
-/// Merges the nodes' curves into `columns` samples, oldest first. Each curve comes with its age,
-/// and whether it is still growing. The result ends where the first growing curve does, so that a
-/// late announcement does not look like a slump.
-pub fn resample(curves: &[(&Curve, Duration, bool)], columns: usize) -> Vec<Sample> {
-    let end = |&(curve, age, _): &(&Curve, Duration, bool)| curve.ended_ago + age;
-    let start = |of: &(&Curve, Duration, bool)| end(of) + of.0.width * of.0.points.len() as f64;
-    let drawn = curves.iter().filter(|(curve, ..)| !curve.points.is_empty());
-    let (Some(oldest), Some(newest)) =
-        (drawn.clone().map(start).max(), drawn.clone().map(end).min())
-    else {
+/// One node's curve, as a console has received it.
+pub struct NodeCurve<'a> {
+    pub curve: &'a Curve,
+    /// How long ago the node announced the curve.
+    pub age: Duration,
+    /// The node is still training in the run.
+    pub is_growing: bool,
+}
+
+impl NodeCurve<'_> {
+    fn ended_ago(&self) -> Duration {
+        self.curve.ended_ago + self.age
+    }
+
+    fn began_ago(&self) -> Duration {
+        self.ended_ago() + self.curve.width * self.curve.points.len() as f64
+    }
+
+    /// The node's samples a second and its loss at that time, if the curve covers it.
+    fn rate_and_loss(&self, ago: Duration) -> Option<(f64, Option<f32>)> {
+        if ago > self.began_ago() {
+            return None;
+        }
+        let width = self.curve.width.max(NARROWEST).as_secs_f64();
+        let index = (self.began_ago() - ago).as_secs_f64() / width;
+        let point = self.curve.points.get(index as usize)?;
+        Some((f64::from(point.samples) / width, point.loss))
+    }
+}
+
+/// Merges the nodes' curves into `columns` points, oldest first. The result ends where the first
+/// growing curve does, so that a late announcement does not look like a slump.
+pub fn resample(curves: &[NodeCurve], columns: usize) -> Vec<ChartPoint> {
+    let drawn = curves.iter().filter(|node| !node.curve.points.is_empty());
+    let oldest = drawn.clone().map(NodeCurve::began_ago).max();
+    let newest = drawn.clone().map(NodeCurve::ended_ago).min();
+    let (Some(oldest), Some(newest)) = (oldest, newest) else {
         return Vec::new();
     };
-    let fresh =
-        |ended: &Duration| *ended < newest + (oldest - newest) * 0.2 + Duration::from_secs(5);
-    let growing = drawn.clone().filter(|(.., growing)| *growing).map(end);
-    let newest = growing.filter(fresh).max().unwrap_or(newest);
-    let sample = |column: usize| {
+    // A curve that is further behind than this does not hold the chart back.
+    let max_lag = newest + (oldest - newest) * 0.2 + Duration::from_secs(5);
+    let growing = drawn.clone().filter(|node| node.is_growing);
+    let ends = growing.map(NodeCurve::ended_ago);
+    let newest = ends.filter(|ago| *ago < max_lag).max().unwrap_or(newest);
+    let point_at = |column: usize| {
         let ago = oldest - (oldest - newest) * ((column as f64 + 0.5) / columns as f64);
         let mut rate = 0.0;
-        let mut loss = 0.0;
+        let mut weighted_loss = 0.0;
         let mut weights = 0.0;
-        for of in drawn.clone().filter(|of| start(of) >= ago) {
-            let width = of.0.width.max(NARROWEST).as_secs_f64();
-            let Some(point) =
-                of.0.points
-                    .get(((start(of) - ago).as_secs_f64() / width) as usize)
-            else {
-                continue;
-            };
-            let own = f64::from(point.samples) / width;
-            rate += own;
-            if let Some(own_loss) = point.loss {
-                loss += f64::from(own_loss) * own.max(1e-9);
-                weights += own.max(1e-9);
+        for (node_rate, loss) in drawn.clone().filter_map(|node| node.rate_and_loss(ago)) {
+            rate += node_rate;
+            if let Some(loss) = loss {
+                weighted_loss += f64::from(loss) * node_rate.max(1e-9);
+                weights += node_rate.max(1e-9);
             }
         }
-        Sample {
+        ChartPoint {
             ago,
-            loss: Some(loss / weights).filter(|loss| loss.is_finite()),
+            loss: Some(weighted_loss / weights).filter(|loss| loss.is_finite()),
             rate: if rate.is_finite() { rate } else { 0.0 },
         }
     };
-    (0..columns).map(sample).collect()
+    (0..columns).map(point_at).collect()
 }
 
 #[cfg(test)]
@@ -271,13 +291,12 @@ mod tests {
     fn the_rates_of_nodes_add_up_while_each_trains() {
         let all_along = steady(0, 900, 900);
         let late = steady(450, 900, 900);
-        let samples = resample(
-            &[
-                (&all_along, Duration::ZERO, true),
-                (&late, Duration::ZERO, true),
-            ],
-            4,
-        );
+        let growing = |curve| NodeCurve {
+            curve,
+            age: Duration::ZERO,
+            is_growing: true,
+        };
+        let samples = resample(&[&all_along, &late].map(growing), 4);
         let rates: Vec<_> = samples.iter().map(|sample| sample.rate.round()).collect();
         assert_eq!(rates, [10.0, 10.0, 20.0, 20.0]);
         for (sample, loss) in samples.iter().zip([0.875, 0.625, 0.375, 0.125]) {

@@ -8,5 +8,5 @@ mod status;
 
 pub use blocks::{BLOCK, Blocks};
 pub use checkpoints::{Checkpoint, Checkpoints, newest, surplus};
-pub use curve::{Curve, Point, Recorder, Sample, resample};
+pub use curve::{ChartPoint, Curve, NodeCurve, Point, Recorder, resample};
 pub use status::{Builtin, BuiltinState, Devices, Loading, Status};

@@ -1,7 +1,7 @@
 //! This node's loss curves: the live ones, which are announced, and past ones, which are kept on
 //! disk.
 //!
-//! Start at [`Curves::record`]. The service calls [`Curves::live_if_due`] whenever it announces.
+//! Start at [`Curves::record`]. The service calls [`Curves::tick`] whenever it announces.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -143,7 +143,7 @@ impl Curves {
     ///
     /// When they are due, it also moves idle curves to the past, and starts a save if one is due.
     /// `is_attached` says whether a run has a member here, which keeps its curve live.
-    pub fn live_if_due(
+    pub fn tick(
         &self,
         interval: Duration,
         is_attached: impl Fn(&RunName) -> bool,

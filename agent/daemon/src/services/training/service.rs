@@ -84,7 +84,7 @@ impl Observer for TrainingService {
         let is_attached = |run: &RunName| attached.iter().any(|member| member.run == *run);
         if let Some(curves) = self
             .curves
-            .live_if_due(announcements.interval() * MIN_CURVE_GAP, is_attached)
+            .tick(announcements.interval() * MIN_CURVE_GAP, is_attached)
         {
             announcements.announce(topic::CURVES, &curves);
         }

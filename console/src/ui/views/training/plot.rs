@@ -4,7 +4,7 @@ use ratatui::Frame;
 use ratatui::layout::{Constraint, Layout, Rect};
 use ratatui::widgets::Sparkline;
 use zwerm_core::diagnosis::{ClusterState, Run};
-use zwerm_core::training::Sample;
+use zwerm_core::training::ChartPoint;
 
 use crate::show;
 use crate::theme::{Theme, Tone};
@@ -30,7 +30,7 @@ impl Metric {
         format!("{name} {}", show::or_dash(value.map(show::figure)))
     }
 
-    fn of(self, sample: &Sample) -> Option<f64> {
+    fn of(self, sample: &ChartPoint) -> Option<f64> {
         match self {
             Self::Loss => sample.loss,
             Self::Rate => Some(sample.rate),
@@ -74,7 +74,7 @@ pub fn draw_columns(
     frame: &mut Frame,
     area: Rect,
     theme: Theme,
-    history: &[Sample],
+    history: &[ChartPoint],
     metric: Metric,
 ) -> Option<(f64, f64)> {
     let values = || history.iter().map(|sample| metric.of(sample));
