@@ -119,7 +119,7 @@ bench: build $(DEV)/ready $(HIVEMIND)/ready
 	@$(call need,unshare,install util-linux)
 	@$(call need,ip,install iproute2)
 	$(if $(filter serving,$(or $(PARTS),serving)), \
-	    $(ON_RELEASE) -c 'from serving.models import SMOL, published; published(SMOL)')
+	    $(ON_RELEASE) -c 'from serving import models; models.published(models.SMOL)')
 	HF_HUB_OFFLINE=1 unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh \
 	    $(ON_RELEASE) tests/bench/run.py $(HIVEMIND)/bin/python $(PARTS)
 
