@@ -28,7 +28,7 @@ NOT_RUN = {
     "make test-quick": "its tests are part of `make test`",
     "make lint": "CI runs it beside the tests",
     "make install": "it writes outside the checkout; make check-install runs it",
-    "make bench": "it takes 40 minutes",
+    "make bench": "it takes 30 minutes",
     "make gpu-check": "it needs a release build; test_gpu_check.py packs the check",
     "pip install ./agent/python": "it would change the tests' environment",
     "pip install ./agent/python torch transformers peft accelerate openai": (
