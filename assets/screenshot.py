@@ -7,7 +7,6 @@ With no view named, it draws those that the documentation shows.
 
 import os
 import sys
-import tempfile
 import time
 from pathlib import Path
 from signal import SIGCONT, SIGSTOP
@@ -101,6 +100,17 @@ TOUR = [
 ]
 
 
+def agent_pid(demo: int, node: str) -> int:
+    """Finds that node's agent among the children of the demo's process."""
+    lists = Path(f"/proc/{demo}/task").glob("*/children")
+    children = (int(pid) for each in lists for pid in each.read_text().split())
+    return next(
+        pid
+        for pid in children
+        if f"/{node}" in Path(f"/proc/{pid}/cmdline").read_text()
+    )
+
+
 def main() -> None:
     program, folder, *wanted = sys.argv[1:]
 
@@ -115,16 +125,11 @@ def main() -> None:
             picture = draw(terminal.screen).quantize(128)
             picture.save(f"{folder}/{name}.png", optimize=True)
 
-    with (
-        tempfile.TemporaryDirectory() as place,
-        Terminal(
-            [program, "demo"], (COLUMNS, ROWS), Screen, NO_COLOR="", TMPDIR=place
-        ) as terminal,
-    ):
+    with Terminal([program, "demo"], (COLUMNS, ROWS), Screen, NO_COLOR="") as terminal:
         terminal.shows("Press t", "sums")
         for stop in TOUR:
             take(*stop)
-        agent = int(next(Path(place).glob("*/n3/agent.pid")).read_text())
+        agent = agent_pid(terminal.process.pid, "n3")
         os.kill(agent, SIGSTOP)
         try:
             take("overview", "", "its agent is frozen")
