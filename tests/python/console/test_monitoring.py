@@ -99,7 +99,8 @@ def test_a_recording_shows_the_fault_with_pause_seek_and_speed(own_cluster, tmp_
         terminal.shows("3/4 up", "paused", "n0 is down")
         terminal.press("<")
         terminal.shows("4/4 up REPLAY 0s", "Nothing: every node is up")
-        assert "n0 is down" not in terminal.text()
+        # A frame arrives in pieces, and its last lines may still be on their way.
+        until(lambda: "n0 is down" not in terminal.text())
         terminal.press("++++++ ")
         terminal.shows("3/4 up", "ended")
 

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import zwerm
 from averaging.steps import average
@@ -15,6 +16,7 @@ from training.toy import (
     ToyTrainer,
     assert_alike,
     flat,
+    model,
     together,
     toy_trainers,
 )
@@ -179,6 +181,14 @@ def test_the_side_that_waits_can_be_released_and_the_other_is_then_set_aside(
 ):
     hosts = make_hosts(nodes=3)
     members = toy_trainers(hosts, 3, min_members=None)
+    # Both sides count the same round numbers, so n1 may see a number twice.
+    weights_apart = {}
+
+    @members[1].optimizer.on_round
+    def record(number):
+        if members[1].optimizer.members == ["n1", "n2"]:
+            weights_apart[number] = flat(members[1].net)
+
     with Background(members) as training:
         training.round_of(members)
         split(hosts, [0], [1, 2])
@@ -198,7 +208,9 @@ def test_the_side_that_waits_can_be_released_and_the_other_is_then_set_aside(
     )
     assert set(range(1, since)) <= members[0].rounds.keys()
     saved = hosts.zwerm("train", "save", hosts.run, tmp_path / "lost", "--set-aside")
-    assert members[1].rounds[saved["round"]][0] == ["n1", "n2"]
+    lost = model(9)
+    lost.load_state_dict(load_file(tmp_path / "lost/model.safetensors"))
+    assert torch.equal(flat(lost), weights_apart[saved["round"]])
 
 
 def test_a_run_shrinks_to_one_whichever_members_die(own_cluster):
