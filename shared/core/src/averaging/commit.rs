@@ -176,12 +176,22 @@ pub(super) struct AttemptLog {
 
 impl AttemptLog {
     pub fn record(&mut self, record: AttemptRecord) {
-        if self.recent.len() == MAX_LOGGED_ATTEMPTS
+        self.forget_beyond(MAX_LOGGED_ATTEMPTS - 1);
+        self.recent.push_back(record);
+    }
+
+    /// Forgets all but the `most` latest attempts, and frees their memory.
+    pub fn shrink_to(&mut self, most: usize) {
+        self.forget_beyond(most);
+        self.recent.shrink_to_fit();
+    }
+
+    fn forget_beyond(&mut self, most: usize) {
+        while self.recent.len() > most
             && let Some(oldest) = self.recent.pop_front()
         {
             self.forgotten = oldest.ticket;
         }
-        self.recent.push_back(record);
     }
 
     /// The outcome to tell a peer that asks about an attempt on a ticket that is no longer open.

@@ -13,10 +13,7 @@ use crate::averaging::{
     CancelScope, Fault, FaultKind, MAX_GROUP, MemberInfo, MemberSpec, Outcome, Output, Rejection,
     StepChange, StepOptions,
 };
-use crate::cluster::{MemberId, MemberName, Moment, StepId, Voter, push_within};
-
-/// The most departed members whose attempt logs are kept, for peers that ask late.
-const MAX_DEPARTED: usize = MAX_MEMBERS;
+use crate::cluster::{MemberId, MemberName, Moment, StepId, Voter};
 
 impl Averaging {
     /// Adds a member to a run, and gives it an id and a name.
@@ -103,11 +100,7 @@ impl Averaging {
         if let Some((voter, lineage)) = member.voter().zip(member.spec.lineage.as_ref()) {
             (self.cx.registry).detach(now, &member.spec.run, voter, lineage.unsure);
         }
-        push_within(
-            &mut self.departed,
-            (member.id, member.attempt_log),
-            MAX_DEPARTED,
-        );
+        self.departed.add(now, member.id, member.attempt_log);
         self.cx.outputs.push_back(Output::AnnouncementChanged);
         self.settle();
     }

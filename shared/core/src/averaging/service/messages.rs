@@ -139,11 +139,7 @@ impl Averaging {
     fn logged_outcome(&self, ticket: &Ticket, report: &Report) -> Option<AttemptRecord> {
         let attempt_log = match self.members.get(&ticket.member) {
             Some(attached) => &attached.member.attempt_log,
-            None => {
-                &(self.departed.iter())
-                    .rfind(|(id, _)| *id == ticket.member)?
-                    .1
-            }
+            None => self.departed.get(&ticket.member)?,
         };
         Some(attempt_log.recall(&report.attempt, ticket.number))
     }

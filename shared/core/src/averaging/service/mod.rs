@@ -7,6 +7,7 @@
 
 mod bandwidth;
 mod commands;
+mod departed;
 mod members;
 mod membership;
 mod messages;
@@ -17,12 +18,12 @@ mod status;
 mod tests;
 mod training;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 
+use self::departed::DepartedLogs;
 use self::members::{Attached, Members};
 use self::scheduler::Scheduler;
 pub use self::training::RunView;
-use super::commit::AttemptLog;
 use super::config::RESEND_INTERVAL;
 use super::context::Context;
 use super::history::History;
@@ -41,8 +42,7 @@ pub struct Averaging {
     step_scheduler: Scheduler<u64>,
     matchmaker_scheduler: Scheduler<RunName>,
     history: History,
-    /// The attempt logs of members that have left, for peers that ask late.
-    departed: VecDeque<(MemberId, AttemptLog)>,
+    departed: DepartedLogs,
     /// [`Context::health_version`] when the members' cuts were last worked out.
     reviewed_health_version: u64,
     /// How many members depend on the measurement of this node's link.
@@ -60,7 +60,7 @@ impl Averaging {
             step_scheduler: Scheduler::new(),
             matchmaker_scheduler: Scheduler::new(),
             history: History::default(),
-            departed: VecDeque::new(),
+            departed: DepartedLogs::default(),
             reviewed_health_version: 0,
             measuring_members: 0,
             last_serial: 0,
