@@ -110,6 +110,9 @@ impl Behaviour {
         let gossip = gossipsub::ConfigBuilder::default()
             .validation_mode(gossipsub::ValidationMode::Permissive)
             .validate_messages()
+            // Sequence numbers are 64 random bits. Every id is remembered for a minute, and the
+            // default ones are nine times as long.
+            .message_id_fn(|message| message.sequence_number.unwrap_or(0).to_be_bytes().into())
             .heartbeat_initial_delay(Duration::from_millis(200))
             // Each mesh neighbour costs a copy of every message. Heartbeats repair what is missed.
             .mesh_n_low(3)
