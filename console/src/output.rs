@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use comfy_table::{Table, presets};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::{Value, json};
-use zwerm_core::cluster::clean;
+use zwerm_core::cluster::sanitize;
 use zwerm_proto::{Failure, FailureKind};
 
 /// The version of every JSON document. Fields may be added within it.
@@ -63,7 +63,7 @@ pub fn raw(bytes: &(impl AsRef<[u8]> + ?Sized)) {
 
 /// Prints one line, cleaned.
 pub fn line(text: impl Display) {
-    verbatim(&clean(&text.to_string()));
+    verbatim(&sanitize(&text.to_string()));
 }
 
 /// Prints text and a line end, without cleaning. Only for text that this program made itself.
@@ -95,19 +95,19 @@ pub fn show_progress(bar: &ProgressBar, fraction: Option<f64>, text: &str) {
     const STEPS: u64 = 1_000;
     bar.set_length(STEPS);
     bar.set_position((fraction.unwrap_or(0.0) * STEPS as f64) as u64);
-    bar.set_message(clean(text));
+    bar.set_message(sanitize(text));
 }
 
 /// Prints a line on standard error, or while the UI is open, into the console's own log.
 pub fn note(text: impl Display) {
     if UI_IS_OPEN.load(Ordering::Relaxed) {
-        return tracing::info!("{}", clean(&text.to_string()));
+        return tracing::info!("{}", sanitize(&text.to_string()));
     }
-    writeln!(std::io::stderr(), "{}", clean(&text.to_string())).ok();
+    writeln!(std::io::stderr(), "{}", sanitize(&text.to_string())).ok();
 }
 
 /// Prints a JSON object on one line, with the schema number added.
-pub fn document(object: Value) {
+pub fn print_json(object: Value) {
     verbatim(&with_schema(object).to_string());
 }
 
@@ -120,7 +120,7 @@ pub fn with_schema(mut object: Value) -> Value {
 pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) {
     let mut table = Table::new();
     table.load_style(presets::NOTHING).set_header(header);
-    table.add_rows(rows.into_iter().map(|row| row.map(|cell| clean(&cell))));
+    table.add_rows(rows.into_iter().map(|row| row.map(|cell| sanitize(&cell))));
     for column in table.column_iter_mut() {
         column.set_padding((0, 2));
     }
@@ -128,7 +128,7 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [
 }
 
 pub fn error_document(failure: &Failure) {
-    document(json!({ "error": failure }));
+    print_json(json!({ "error": failure }));
 }
 
 /// Reports the error that ends the program.
@@ -146,8 +146,8 @@ pub fn confirm(consequence: &str) -> Result<(), Failure> {
         return Err(Failure::usage(text).hint("add --yes to go ahead"));
     }
     let question = match is_from_prompt() {
-        true => format!("{QUESTION}This will {}.\n", clean(consequence)),
-        false => format!("This will {}. Go ahead? [y/N] ", clean(consequence)),
+        true => format!("{QUESTION}This will {}.\n", sanitize(consequence)),
+        false => format!("This will {}. Go ahead? [y/N] ", sanitize(consequence)),
     };
     std::io::stderr().write_all(question.as_bytes()).ok();
     let mut answer = String::new();

@@ -5,7 +5,7 @@
 use ratatui::style::{Color, Modifier, Style};
 use ratatui::symbols::{bar, border};
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
-use zwerm_core::cluster::clean;
+use zwerm_core::cluster::sanitize;
 
 /// Viridis, as near as 256 colours come. It grows lighter all the way, so it reads the same to
 /// people who confuse red and green.
@@ -189,7 +189,7 @@ impl Theme {
 
 /// Cleans text, and cuts it to `width` columns, with an ellipsis if anything was cut.
 pub fn fit(text: &str, width: usize, theme: Theme) -> String {
-    let text = clean(text);
+    let text = sanitize(text);
     if text.width() <= width {
         return text;
     }

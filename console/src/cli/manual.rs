@@ -46,7 +46,7 @@ impl Man {
             .and_then(|()| clap_mangen::generate_to(Cli::command(), folder))
             .with_context(|| format!("cannot write to {}", folder.display()))?;
         match global.json {
-            true => output::document(json!({ "folder": folder.to_string_lossy() })),
+            true => output::print_json(json!({ "folder": folder.to_string_lossy() })),
             false => output::line(format!(
                 "wrote a page for each command to {}",
                 folder.display()
@@ -58,7 +58,7 @@ impl Man {
 
 fn print(global: &GlobalOptions, text: &[u8]) {
     match global.json {
-        true => output::document(json!({ "text": String::from_utf8_lossy(text) })),
+        true => output::print_json(json!({ "text": String::from_utf8_lossy(text) })),
         false => output::raw(text),
     }
 }

@@ -71,7 +71,9 @@ impl Record {
         }
         let seconds = Duration::from(began.elapsed());
         match global.json {
-            true => output::document(json!({ "file": path.to_string_lossy(), "seconds": seconds })),
+            true => {
+                output::print_json(json!({ "file": path.to_string_lossy(), "seconds": seconds }))
+            }
             false => output::line(format!("recorded {seconds} in {}", path.display())),
         }
         Ok(())

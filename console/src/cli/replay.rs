@@ -81,7 +81,7 @@ fn print_timeline(global: &GlobalOptions, mut player: Player, start: Duration) -
         let unix_ms = player.unix_ms(at);
         for (event, finding) in changes(&open_findings, &findings) {
             if global.json {
-                output::document(
+                output::print_json(
                     json!({ "event": event, "at": at, "unix_ms": unix_ms, "finding": finding }),
                 );
             } else {

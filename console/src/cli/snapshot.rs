@@ -67,7 +67,7 @@ impl Snapshot {
         }
         let lines = screenshot.render(self.size);
         match global.json {
-            true => output::document(json!({ "lines": lines })),
+            true => output::print_json(json!({ "lines": lines })),
             false => lines.iter().for_each(|line| output::verbatim(line)),
         }
         Ok(())

@@ -220,7 +220,7 @@ pub fn print_result(global: &GlobalOptions, id: &JobId, shares: &[JobStatus]) {
         return;
     };
     if global.json {
-        return output::document(json!({
+        return output::print_json(json!({
             "job": id,
             "nodes": shares.iter().map(|share| &share.node).collect::<Vec<_>>(),
             "bytes": slowest.bytes,

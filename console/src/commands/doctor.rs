@@ -273,7 +273,7 @@ impl Problems {
         problems.sort_by_key(|problem| !problem.failed);
         let ok = problems.iter().all(|problem| !problem.failed);
         if global.json {
-            output::document(
+            output::print_json(
                 json!({ "ok": ok, "nodes": nodes, "ways": routes, "problems": problems }),
             );
         } else {

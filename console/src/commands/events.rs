@@ -42,7 +42,7 @@ impl Events {
                 Incoming::Events(mut events) => {
                     events.retain(|event| self.selects(event));
                     if global.json && !self.follow {
-                        output::document(json!({ "events": events }));
+                        output::print_json(json!({ "events": events }));
                     } else {
                         for event in &events {
                             print_event(global, &zone, event);
@@ -74,7 +74,7 @@ impl Events {
 /// Prints an event as a line, or with `--json` as a document.
 pub fn print_event(global: &GlobalOptions, zone: &TimeZone, event: &Event) {
     if global.json {
-        return output::document(json!(event));
+        return output::print_json(json!(event));
     }
     let time = show::date_and_time(event.unix_ms, zone);
     let level = event.level.as_str();

@@ -136,7 +136,7 @@ pub fn unknown_job(cluster_state: &ClusterState, id: &JobId) -> Failure {
 /// Prints a job's id, which is all that `--detach` prints.
 pub fn print_id(global: &GlobalOptions, id: &JobId) {
     match global.json {
-        true => output::document(json!({ "job": id })),
+        true => output::print_json(json!({ "job": id })),
         false => output::line(id),
     }
 }

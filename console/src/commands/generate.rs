@@ -133,7 +133,7 @@ async fn print_answer(global: &GlobalOptions, mut replies: ReplyStream) -> Resul
                             "completion_tokens": generated,
                         });
                     }
-                    output::document(document);
+                    output::print_json(document);
                 } else if !token.text.is_empty() {
                     output::piece(&token.text);
                     is_mid_line = !token.text.ends_with('\n');

@@ -7,7 +7,7 @@ use anyhow::Result;
 use clap::{Args, ValueEnum};
 use serde::Serialize;
 use serde_json::{Value, json};
-use zwerm_core::averaging::MEASUREMENT_LIMIT;
+use zwerm_core::averaging::MEASUREMENT_TIMEOUT;
 use zwerm_core::cluster::{Duration, NodeName, RunName, count, list};
 use zwerm_core::diagnosis::ClusterState;
 use zwerm_proto::command::{Action, MAX_PROBED};
@@ -104,7 +104,7 @@ impl Heat {
         let maps = self.maps(&session.cluster_state)?;
         if global.json {
             let maps: Value = maps.iter().map(document).collect();
-            output::document(json!({ "maps": maps }));
+            output::print_json(json!({ "maps": maps }));
             return Ok(());
         }
         for (index, map) in maps.iter().enumerate() {
@@ -176,7 +176,7 @@ async fn probe(session: &mut Session, requests: &[AgentRequest]) -> Result<(), F
         }
         if pending.len() < before {
             last_progress = Instant::now();
-        } else if Duration::from(last_progress.elapsed()) > MEASUREMENT_LIMIT * 3.0 {
+        } else if Duration::from(last_progress.elapsed()) > MEASUREMENT_TIMEOUT * 3.0 {
             let awaited: BTreeSet<_> = pending.iter().map(|(from, ..)| from).collect();
             let text = format!("the probe has stopped, waiting for {}", list(awaited));
             return Err(FailureKind::TimedOut.because(text).hint("see `zwerm why`"));

@@ -69,7 +69,7 @@ impl List {
         };
         if global.json {
             let jobs: Value = shares.iter().map(share_document).collect();
-            output::document(json!({ "jobs": jobs }));
+            output::print_json(json!({ "jobs": jobs }));
         } else if shares.is_empty() {
             output::note("There are no jobs.");
         } else {
@@ -115,7 +115,7 @@ impl Show {
                 document
             };
             let overall = show::most_informative(shares.iter().map(|(share, _)| *share));
-            output::document(json!({
+            output::print_json(json!({
                 "job": id,
                 "kind": first.kind,
                 "title": first.title,

@@ -55,7 +55,7 @@ impl Up {
             let nodes: Value = (0..total)
                 .map(|node| json!({ "name": format!("n{node}"), "socket": socket(node) }))
                 .collect();
-            output::document(json!({ "context": context, "nodes": nodes, "started": started }));
+            output::print_json(json!({ "context": context, "nodes": nodes, "started": started }));
             return Ok(());
         }
         let agents = count(total, "agent");
@@ -84,7 +84,7 @@ impl Down {
     async fn run(self, global: &GlobalOptions) -> Result<()> {
         let stopped = LocalCluster::new(&self.dir)?.down().await?;
         match global.json {
-            true => output::document(json!({ "stopped": stopped })),
+            true => output::print_json(json!({ "stopped": stopped })),
             false => output::line(format!("stopped {}", count(stopped, "agent"))),
         }
         Ok(())

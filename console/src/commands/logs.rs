@@ -60,9 +60,9 @@ impl Logs {
                 output::line(format!("{time}  {:7}  {}", line.level.as_str(), line.text));
             }
         } else if self.follow {
-            documents.for_each(output::document);
+            documents.for_each(output::print_json);
         } else {
-            output::document(json!({ "lines": documents.collect::<Value>() }));
+            output::print_json(json!({ "lines": documents.collect::<Value>() }));
         }
     }
 }

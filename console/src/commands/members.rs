@@ -31,7 +31,7 @@ impl Members {
         let members: Vec<_> = runs.iter().flat_map(Run::live).collect();
         if global.json {
             let members: Value = members.into_iter().map(document).collect();
-            output::document(json!({ "members": members }));
+            output::print_json(json!({ "members": members }));
         } else if members.is_empty() {
             output::line("no member is attached");
         } else {

@@ -55,7 +55,7 @@ impl Show {
     fn run(self, global: &GlobalOptions, cluster_state: &ClusterState) -> Result<()> {
         let node = find_node(cluster_state, &self.node)?;
         if global.json {
-            output::document(json!({ "node": node_document(cluster_state, node) }));
+            output::print_json(json!({ "node": node_document(cluster_state, node) }));
             return Ok(());
         }
         let reason = node
@@ -157,7 +157,7 @@ impl Drain {
             wait_for_node(session, name, self.timeout, obstacle).await?;
         }
         if global.json {
-            output::document(json!({ "node": name, "drained": !self.detach, "costs": costs }));
+            output::print_json(json!({ "node": name, "drained": !self.detach, "costs": costs }));
             return Ok(());
         }
         let state = if self.detach {
@@ -181,7 +181,7 @@ impl Drain {
         let safe = costs.iter().all(|cost| cost.impact != Impact::Breaks);
         if global.json {
             let document = json!({ "dry_run": true, "node": name, "safe": safe, "costs": costs });
-            output::document(document);
+            output::print_json(document);
             return Ok(());
         }
         output::line(match safe {

@@ -21,7 +21,7 @@ impl Nodes {
             let nodes: Value = nodes
                 .map(|node| node_document(&cluster_state, node))
                 .collect();
-            output::document(json!({ "nodes": nodes }));
+            output::print_json(json!({ "nodes": nodes }));
         } else {
             let rows = nodes.map(|node| show::node_row(&cluster_state, node));
             output::table(show::NODE_COLUMNS, rows);

@@ -30,7 +30,7 @@ pub async fn send_and_print(
             .iter()
             .map(|(node, text)| json!({ "node": node, "text": text }))
             .collect();
-        output::document(json!({ "results": results }));
+        output::print_json(json!({ "results": results }));
     } else {
         // Standard output is kept for one JSON document, which will be the error.
         done.iter().for_each(|(_, text)| output::note(text));
@@ -45,7 +45,7 @@ pub fn print_dry_run(global: &GlobalOptions, requests: &[AgentRequest]) {
             .iter()
             .map(|request| json!({ "node": request.target.name, "action": request.action }))
             .collect();
-        return output::document(json!({ "dry_run": true, "orders": requests }));
+        return output::print_json(json!({ "dry_run": true, "orders": requests }));
     }
     for AgentRequest { target, action } in requests {
         output::line(format!("would ask {} to {action}", target.name));

@@ -27,7 +27,7 @@ impl Status {
         let up = cluster_state.up().count();
         let total = cluster_state.nodes.len();
         if global.json {
-            output::document(json!({
+            output::print_json(json!({
                 "healthy": healthy,
                 "cluster": cluster_state.cluster,
                 "via": cluster_state.via,
@@ -76,7 +76,7 @@ impl Why {
     pub async fn run(self, global: &GlobalOptions) -> Result<()> {
         let findings = diagnose(&global.session().await?.cluster_state);
         if global.json {
-            output::document(json!({ "findings": findings }));
+            output::print_json(json!({ "findings": findings }));
         } else if findings.is_empty() {
             output::line("Nothing needs attention.");
         } else {

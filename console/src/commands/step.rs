@@ -64,7 +64,7 @@ impl List {
         }
         steps.retain(|step| self.run.as_ref().is_none_or(|run| step.run == *run));
         if global.json {
-            output::document(json!({ "steps": steps }));
+            output::print_json(json!({ "steps": steps }));
         } else if steps.is_empty() {
             output::note("No step is under way.");
         } else {

@@ -99,7 +99,7 @@ impl Wait {
             }
         }
         if global.json {
-            output::document(json!({ "met": true }));
+            output::print_json(json!({ "met": true }));
         }
         Ok(())
     }

@@ -53,7 +53,7 @@ impl Headless<'_> {
         };
         let fault = self.lose_a_node(serving.as_ref()).await?;
         if self.global.json {
-            output::document(json!({
+            output::print_json(json!({
                 "ok": true,
                 "nodes": self.node_count(),
                 "rounds": rounds,

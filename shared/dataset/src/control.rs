@@ -98,7 +98,7 @@ impl Control {
     }
 
     /// Fails once the job is cancelled.
-    pub fn check(&self) -> Result<()> {
+    pub fn check_cancelled(&self) -> Result<()> {
         match self.is_cancelled.load(Relaxed) {
             true => Err(failed("it was cancelled")),
             false => Ok(()),
@@ -108,11 +108,11 @@ impl Control {
     /// Adds to the progress, and fails if the job has been cancelled.
     pub(crate) fn advance(&self, bytes: u64) -> Result<()> {
         self.gauge.advance(bytes);
-        self.check()
+        self.check_cancelled()
     }
 
     /// Fails if the path guard refuses `path`.
-    pub(crate) fn allow(&self, path: &Path) -> Result<()> {
+    pub(crate) fn check_allowed(&self, path: &Path) -> Result<()> {
         self.path_guard
             .as_ref()
             .map_or(Ok(()), |path_guard| path_guard(path))
@@ -121,7 +121,7 @@ impl Control {
     /// Opens an allowed path. Refuses anything but a regular file, since opening a pipe could block
     /// for ever.
     pub(crate) fn open(&self, path: &Path) -> Result<File> {
-        self.allow(path)?;
+        self.check_allowed(path)?;
         if !path.metadata().cannot("read", path)?.is_file() {
             return Err("it is not a regular file").cannot("read", path);
         }

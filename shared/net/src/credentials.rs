@@ -12,7 +12,7 @@ use libp2p::identity::Keypair;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
-use zwerm_core::cluster::{Duration, NodeName, Role, SECRET_PREFIXES, clean};
+use zwerm_core::cluster::{Duration, NodeName, Role, SECRET_PREFIXES, sanitize};
 use zwerm_proto::frame::Encoding::Cbor;
 use zwerm_proto::handshake::{Chain, Refusal, RefusalKind, Signed};
 use zwerm_proto::{Failure, FailureKind};
@@ -129,7 +129,7 @@ impl Identity {
             addresses,
         } = terms;
         (key == invitation).then(|| Self {
-            cluster: clean(&cluster),
+            cluster: sanitize(&cluster),
             authority,
             invitation,
             key: member.key,

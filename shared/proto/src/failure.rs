@@ -5,7 +5,7 @@
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
-use zwerm_core::cluster::{clean, redact};
+use zwerm_core::cluster::{redact, sanitize};
 
 /// The classes of failure. The class decides a program's exit status.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -87,10 +87,10 @@ impl Failure {
         let hint = self
             .hint
             .iter()
-            .map(|hint| format!("\nhint: {}", clean(hint)));
+            .map(|hint| format!("\nhint: {}", sanitize(hint)));
         format!(
             "error: {}{}",
-            clean(&self.message),
+            sanitize(&self.message),
             hint.collect::<String>()
         )
     }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared, ready};
 use parking_lot::Mutex;
-use zwerm_core::cluster::{Duration, Level, NodeId, Role, list, push_within};
+use zwerm_core::cluster::{Duration, Level, NodeId, Role, list, push_bounded};
 use zwerm_net::{Domain, Identity};
 use zwerm_proto::command::{Command, CommandId, CommandResult};
 use zwerm_proto::handshake::Signed;
@@ -158,7 +158,7 @@ impl Commands {
                 events.log_by(&by, Level::Warning, "command_failed", text);
             }
         }));
-        push_within(&mut recent, (command.id, pending.clone()), MAX_REMEMBERED);
+        push_bounded(&mut recent, (command.id, pending.clone()), MAX_REMEMBERED);
         Ok(pending)
     }
 

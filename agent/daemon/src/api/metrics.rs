@@ -12,7 +12,7 @@ use axum::http::{HeaderMap, StatusCode};
 use axum::routing::get;
 use tokio::net::TcpListener;
 use tokio::sync::{Mutex, Semaphore};
-use zwerm_core::cluster::{Gpu, NodeState, Readings, clean};
+use zwerm_core::cluster::{Gpu, NodeState, Readings, sanitize};
 use zwerm_core::diagnosis::{ClusterState, NodeInfo, diagnose, is_healthy};
 
 use super::Api;
@@ -71,7 +71,7 @@ impl Page {
         let Some(value) = value.into().filter(|value| value.is_finite()) else {
             return;
         };
-        let escaped = |text| clean(text).replace('\\', r"\\").replace('"', "\\\"");
+        let escaped = |text| sanitize(text).replace('\\', r"\\").replace('"', "\\\"");
         let labels = labels
             .iter()
             .map(|(key, text)| format!("{key}=\"{}\"", escaped(text)));

@@ -90,7 +90,7 @@ impl Announcer {
     /// Brings the summary and every service's announcements up to date.
     pub fn refresh(&self) {
         let unreachable = self.watchlist.down().take(MAX_UNREACHABLE).collect();
-        let last_event = self.local.events.last();
+        let last_event = self.local.events.last_seq();
         let is_drained = self.drains.is_drained();
         let state_faults = self.state_dir.faults();
         self.summaries.with_own(|summary| {

@@ -15,7 +15,7 @@ use std::time::{Duration as StdDuration, Instant};
 use futures::future::try_join_all;
 use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::{OwnedRwLockReadGuard, RwLock};
-use zwerm_core::averaging::MEASUREMENT_LIMIT;
+use zwerm_core::averaging::MEASUREMENT_TIMEOUT;
 use zwerm_core::cluster::{Duration, NodeName};
 use zwerm_net::{Channel, ConnectError};
 use zwerm_proto::handshake::LaneClass;
@@ -132,7 +132,7 @@ impl BandwidthMeter {
             }
             send_noise(lane).await
         };
-        tokio::time::timeout(MEASUREMENT_LIMIT.into(), serving)
+        tokio::time::timeout(MEASUREMENT_TIMEOUT.into(), serving)
             .await
             .ok();
     }
@@ -152,7 +152,7 @@ impl BandwidthMeter {
                 }
             }
         };
-        let _: Result<Endless, _> = tokio::time::timeout(MEASUREMENT_LIMIT.into(), serving).await;
+        let _: Result<Endless, _> = tokio::time::timeout(MEASUREMENT_TIMEOUT.into(), serving).await;
     }
 }
 

@@ -30,7 +30,7 @@ pub async fn run(local: Arc<LocalNode>, health: Arc<HealthMonitor>, network: Arc
         logged.mark_unchanged();
         let replicate = async |replica: NodeName| {
             let mut last_acknowledged = acknowledged.get(&replica).copied().unwrap_or(0);
-            let events = local.events.after(last_acknowledged);
+            let events = local.events.own_events_after(last_acknowledged);
             if let Some(last) = events.last().map(|event| event.seq)
                 && network
                     .call(&replica, Call::Keep { events }, CALL_TIMEOUT)

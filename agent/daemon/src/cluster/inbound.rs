@@ -53,7 +53,7 @@ impl Cluster {
             Call::Pulse { digest } => return self.heartbeats.answer_pulse(&from.name, digest),
             Call::Reconcile { inventory } => return self.sync.answer_reconcile(&inventory),
             Call::Events { after, of, most } => {
-                let events = self.events.of(&of, after, most);
+                let events = self.events.events_of_node(&of, after, most);
                 return Reply::Events { events };
             }
             Call::Tell { facts } => self.sync.learn(facts),

@@ -10,7 +10,7 @@ use tracing::{Level, Subscriber};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::Context;
 use tracing_subscriber::prelude::*;
-use zwerm_core::cluster::{clean, push_within};
+use zwerm_core::cluster::{push_bounded, sanitize};
 use zwerm_proto::console::{LogLevel, LogLine};
 
 /// The lines kept in memory for each level, so that debug lines never push out an error.
@@ -65,12 +65,12 @@ impl<S: Subscriber> tracing_subscriber::Layer<S> for MemoryLayer {
         let line = LogLine {
             unix_ms: jiff::Timestamp::now().as_millisecond(),
             level,
-            text: clean(&text),
+            text: sanitize(&text),
         };
         let levels = &mut *LINES.lock();
         let sequence = levels.iter().map(|(count, _)| count).sum();
         let (count, lines) = &mut levels[level as usize];
-        push_within(lines, (sequence, line), MAX_LINES);
+        push_bounded(lines, (sequence, line), MAX_LINES);
         *count += 1;
     }
 }

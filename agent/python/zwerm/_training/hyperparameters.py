@@ -1,4 +1,4 @@
-"""Reads and writes a parameter group's hyperparameters, as values that JSON holds."""
+"""Reads and writes the numeric hyperparameters that members send each other as JSON."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 def read(group: dict[str, Any]) -> dict[str, Any]:
-    """Returns the group's numeric hyperparameters, which a scheduler may change."""
+    """Returns the numeric entries of a parameter group or of a scheduler's state."""
 
     def is_number(value: Any) -> bool:
         return isinstance(value, (int, float)) and not isinstance(value, bool)
@@ -29,4 +29,5 @@ def write(group: dict[str, Any], numbers: dict[str, Any]) -> None:
         if isinstance(group.get(key), Tensor):
             group[key].fill_(value)
         else:
+            # JSON has turned tuples, such as Adam's betas, into lists.
             group[key] = tuple(value) if isinstance(value, list) else value

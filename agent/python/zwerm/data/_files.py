@@ -16,7 +16,7 @@ import numpy as np
 from zwerm.data._index import (
     CHECKSUMS,
     HEADER,
-    BlockSum,
+    BlockChecksum,
     Entry,
     read_checksums,
     read_entries,
@@ -85,7 +85,7 @@ class Files:
         )
         return zlib.crc32(self._head + "".join(lines).encode())
 
-    def blocks(self, count: int | None = None) -> Iterator[tuple[int, BlockSum]]:
+    def blocks(self, count: int | None = None) -> Iterator[tuple[int, BlockChecksum]]:
         """Yields each unmasked block of the first ``count`` files, with its sums."""
         for entry in self.entries[:count]:
             yield from enumerate(self._checksums.get(entry, ()), entry.block_begin)
@@ -114,7 +114,7 @@ class Files:
             cause = f"the block has {found.records} of its {expected.records} records"
         raise BadDataset(f"{self.place(block, 0)} is damaged: {cause}")
 
-    def _compute_checksums(self, entry: Entry) -> list[BlockSum]:
+    def _compute_checksums(self, entry: Entry) -> list[BlockChecksum]:
         """Reads a file without stored checksums, and checks it against the index."""
         blocks = range(entry.block_begin, entry.block_end)
         sums = []
@@ -131,7 +131,7 @@ class Files:
             )
         return sums
 
-    def _read(self, block: int, size: int) -> tuple[bytes, "array[int]", BlockSum]:
+    def _read(self, block: int, size: int) -> tuple[bytes, "array[int]", BlockChecksum]:
         """Reads a block's first ``size`` bytes, which must end in padding."""
         entry = self._entry_of(block)
         self._stat_checked(entry)
@@ -146,7 +146,7 @@ class Files:
             cause = "neither a whole record nor the block's padding starts there"
             raise BadDataset(f"{self.place(block, end)} is damaged: {cause}")
         crc = zlib.crc32(memoryview(data)[:end])
-        return data, bounds, BlockSum(len(bounds) - 1, end, crc)
+        return data, bounds, BlockChecksum(len(bounds) - 1, end, crc)
 
     def _entry_of(self, block: int) -> Entry:
         return self.entries[bisect.bisect_right(self._ends, block)]

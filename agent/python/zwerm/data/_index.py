@@ -23,7 +23,7 @@ HEADER = struct.Struct("<BI")
 """A record's marker and length."""
 
 
-class BlockSum(NamedTuple):
+class BlockChecksum(NamedTuple):
     """A block's record count, size and CRC, with headers and without padding."""
 
     records: int
@@ -99,12 +99,12 @@ def read_entries(folder: Path) -> list[Entry]:
 
 def _parse_checksum_line(
     text: bytes,
-) -> tuple[tuple[str, int, int, int], list[BlockSum]]:
+) -> tuple[tuple[str, int, int, int], list[BlockChecksum]]:
     """Returns the figures that identify a line's entry, and its blocks' checksums."""
     line = json.loads(text)
     if line["version"] != _CHECKSUMS_VERSION:
         raise ValueError(f"it has version {line['version']!r}, which is unknown")
-    sums = [BlockSum(*block) for block in line["blocks"]]
+    sums = [BlockChecksum(*block) for block in line["blocks"]]
     nbytes = line["nbytes"]
     nlines = line["nlines"]
     block_size = line["block_size"]
@@ -118,7 +118,9 @@ def _parse_checksum_line(
     return (line["file_name"], nbytes, nlines, block_size), sums
 
 
-def read_checksums(folder: Path, entries: list[Entry]) -> dict[Entry, list[BlockSum]]:
+def read_checksums(
+    folder: Path, entries: list[Entry]
+) -> dict[Entry, list[BlockChecksum]]:
     """Returns the stored checksums of each entry that has valid ones.
 
     CPM's tools may change the index alone, so a line of checksums is used only while
@@ -129,7 +131,7 @@ def read_checksums(folder: Path, entries: list[Entry]) -> dict[Entry, list[Block
         return {}
     if not path.is_file() or path.stat().st_size > _MAX_CHECKSUMS_BYTES:
         raise BadDataset(f"{path} is no file of at most 256 MiB")
-    lines: dict[tuple[str, int, int, int], list[BlockSum]] = {}
+    lines: dict[tuple[str, int, int, int], list[BlockChecksum]] = {}
     for number, text in enumerate(path.read_bytes().split(b"\n"), 1):
         try:
             if text.strip():

@@ -1,5 +1,7 @@
 //! The backward pass through a span of frozen blocks, which gives the gradients of its inputs.
 //!
+//! A *row* is one token's hidden state. Start at [`Server::step_backward`].
+//!
 //! It uses activation checkpointing: each block's forward pass is recomputed just before its
 //! backward pass, so only one block's activations are held.
 
@@ -26,7 +28,9 @@ impl Server {
         let span = session.blocks.range();
         let received = std::mem::take(&mut session.pending);
         let blocks: Vec<_> = self.blocks.range(span).map(|(_, block)| block).collect();
-        let gradients = match recovery::catch_out_of_memory(|| self.gradients(&blocks, &received)) {
+        let gradients = match recovery::catch_out_of_memory(|| {
+            self.compute_input_gradients(&blocks, &received)
+        }) {
             Ok(gradients) => gradients,
             Err(error) => return self.agent.send(&[FromWorker::Session(id, refusal(error))]),
         };
@@ -38,6 +42,7 @@ impl Server {
                 end,
                 data: chunk.to_vec().into(),
             };
+            // Only decode steps are timed.
             let seconds_per_block = None;
             let answer = Answer::Rows(rows, seconds_per_block);
             self.agent.send(&[FromWorker::Session(id, answer)]);
@@ -46,11 +51,11 @@ impl Server {
     }
 
     /// `received` holds the span's input rows, followed by as many rows of output gradients.
-    fn gradients(&self, blocks: &[&Block], received: &[u8]) -> Vec<u8> {
-        let received = self
+    fn compute_input_gradients(&self, blocks: &[&Block], received: &[u8]) -> Vec<u8> {
+        let rows = self
             .engine
             .deserialize_rows(received, self.config.hidden_size);
-        let row_count = received.size()[0] / 2;
+        let row_count = rows.size()[0] / 2;
         let positions = Positions::new(&self.config, self.engine, 0..row_count);
         let forward = |block: &Block, x: &Tensor| {
             let segment = Segment {
@@ -60,13 +65,14 @@ impl Server {
             };
             block.forward(x, &mut [segment], &positions)
         };
-        let mut inputs = vec![received.narrow(0, 0, row_count)];
+        let mut inputs = vec![rows.narrow(0, 0, row_count)];
         for (index, block) in blocks[..blocks.len() - 1].iter().enumerate() {
             inputs.push(forward(block, &inputs[index]));
         }
-        let mut gradient = received.narrow(0, row_count, row_count);
+        let mut gradient = rows.narrow(0, row_count, row_count);
         for (block, x) in blocks.iter().zip(inputs).rev() {
             let x = x.detach().set_requires_grad(true);
+            // This is PyTorch's `output.backward(gradient)`, which `tch` lacks.
             (forward(block, &x) * &gradient).sum(None).backward();
             gradient = x.grad();
         }

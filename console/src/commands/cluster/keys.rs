@@ -32,7 +32,7 @@ impl List {
     pub async fn run(self, global: &GlobalOptions) -> Result<()> {
         let keys = Keys::fetch(&global.session().await?).await?;
         match global.json {
-            true => output::document(document(&keys)),
+            true => output::print_json(document(&keys)),
             false => print_tables(&keys),
         }
         Ok(())
@@ -140,7 +140,7 @@ impl Revoke {
             session.send_all(&[request]).await?;
         }
         if global.json {
-            output::document(json!({ "dry_run": self.dry_run, "key": key, "members": members }));
+            output::print_json(json!({ "dry_run": self.dry_run, "key": key, "members": members }));
         } else if self.dry_run {
             output::line(format!("would revoke {description}"));
         } else {

@@ -70,7 +70,7 @@ impl Init {
 }
 
 fn parse_cluster_name(text: &str) -> Result<String, String> {
-    let is_valid = (1..=64).contains(&text.len()) && zwerm_core::cluster::clean(text) == text;
+    let is_valid = (1..=64).contains(&text.len()) && zwerm_core::cluster::sanitize(text) == text;
     is_valid
         .then(|| text.to_owned())
         .ok_or_else(|| "use 1 to 64 bytes of printable text".to_owned())
@@ -130,7 +130,7 @@ impl Invite {
         self.log(&context, &invitation)?;
         let token = invitation.to_token();
         if global.json {
-            output::document(json!({
+            output::print_json(json!({
                 "token": token,
                 "key": invitation.key(),
                 "role": Role::from(self.role),
@@ -225,7 +225,7 @@ fn save_and_print(global: &GlobalOptions, context: &Context) -> Result<()> {
     context.save()?;
     let identity = context.credential.identity();
     if global.json {
-        output::document(json!({
+        output::print_json(json!({
             "cluster": identity.cluster,
             "name": identity.name,
             "role": identity.role,

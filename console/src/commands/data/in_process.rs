@@ -25,7 +25,7 @@ pub async fn run(global: &GlobalOptions, task: Task, dry_run: bool) -> Result<()
     if global.json {
         let mut document = json!(report);
         document["dry_run"] = dry_run.into();
-        output::document(document);
+        output::print_json(document);
     } else {
         // The skipped records were printed as they were met.
         report.bad.clear();

@@ -71,7 +71,7 @@ impl Inspect {
         }
         let info = zwerm_dataset::jobs::info(&folder, world_size, &Default::default())?;
         match global.json {
-            true => output::document(json!(info)),
+            true => output::print_json(json!(info)),
             false => report::print_info("", &info),
         }
         Ok(())

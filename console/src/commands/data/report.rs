@@ -34,7 +34,7 @@ pub fn print_answers(global: &GlobalOptions, answers: &[(NodeName, Answer)], mut
         fields.extend(only.clone());
     }
     document["results"] = results.into();
-    output::document(document);
+    output::print_json(document);
 }
 
 fn print_answers_as_text(answers: &[(NodeName, Answer)], dry_run: bool) {

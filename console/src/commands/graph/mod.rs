@@ -97,7 +97,7 @@ impl Set {
                 let mut document = report.document();
                 document["dry_run"] = json!(true);
                 document["left_out"] = json!(left_out);
-                output::document(document);
+                output::print_json(document);
                 return Ok(());
             }
             output::line(format!("run {run} would have {}", report.title()));
@@ -116,7 +116,7 @@ impl Set {
         let graph = session.cluster_state.run_graph(run);
         let report = Report::new(&graph, &topology);
         if global.json {
-            output::document(report.document());
+            output::print_json(report.document());
         } else {
             let first_round = graph.agreed_from().filter(|_| graph.has_begun());
             let from = first_round.map_or(String::new(), |round| format!("from round {round}, "));
@@ -193,7 +193,7 @@ impl Show {
         let report = Report::new(&graph, &graph.topology());
         match self.format {
             Some(format) => report.export(format),
-            None if global.json => output::document(report.document_with_members()),
+            None if global.json => output::print_json(report.document_with_members()),
             None => report.print_with_members(),
         }
         Ok(())
@@ -221,7 +221,7 @@ impl List {
                     "spread": spread(run),
                 })
             });
-            output::document(json!({ "graphs": graphs.collect::<Value>() }));
+            output::print_json(json!({ "graphs": graphs.collect::<Value>() }));
         } else if runs.is_empty() {
             output::note("No run has a graph.");
         } else {
@@ -268,7 +268,7 @@ impl Clear {
         global.confirm(&format!("forget the graph of run {run}"))?;
         send_and_settle(&mut session, request, run, None).await?;
         match global.json {
-            true => output::document(json!({ "run": run, "cleared": true })),
+            true => output::print_json(json!({ "run": run, "cleared": true })),
             false => output::line(format!("cleared the graph of run {run}")),
         }
         Ok(())

@@ -131,7 +131,7 @@ impl Servers {
             .map(|request| &request.target.name)
             .collect();
         match global.json {
-            true => output::document(json!({ "model": model, "stopped": nodes })),
+            true => output::print_json(json!({ "model": model, "stopped": nodes })),
             false => output::line(format!("{model} is no longer served on {}", list(nodes))),
         }
         for server in session.cluster_state.model(model).servers {
@@ -322,7 +322,7 @@ impl Http {
         });
         let url = session.send_all(&[request(listen)]).await?.concat();
         match global.json {
-            true => output::document(json!({ "node": self.node, "url": url })),
+            true => output::print_json(json!({ "node": self.node, "url": url })),
             false => output::line(url),
         }
         Ok(())

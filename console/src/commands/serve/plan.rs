@@ -39,7 +39,7 @@ impl Plan {
             .map_err(|cause| Failure::usage(format!("{}: {cause}", self.file.display())))?;
         for answer in answers {
             match global.json {
-                true => output::document(answer),
+                true => output::print_json(answer),
                 false => output::verbatim(&answer.to_string()),
             }
         }

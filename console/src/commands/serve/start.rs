@@ -259,7 +259,7 @@ async fn print_fit(
                 "block_bytes": fit.block_bytes,
             })
         });
-        output::document(json!({
+        output::print_json(json!({
             "dry_run": true,
             "fits": held >= blocks,
             "blocks": blocks,

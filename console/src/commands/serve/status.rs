@@ -34,7 +34,7 @@ pub fn print(global: &GlobalOptions, cluster_state: &ClusterState, only: Option<
     models.retain(|model| only.is_none_or(|only| model.name == only));
     if global.json {
         let models: Value = models.iter().map(document).collect();
-        return output::document(json!({ "models": models }));
+        return output::print_json(json!({ "models": models }));
     }
     if models.is_empty() {
         return match only {

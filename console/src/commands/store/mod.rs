@@ -75,7 +75,7 @@ impl List {
                 .iter()
                 .map(|store| report::summary(store, store.contents()))
                 .collect();
-            output::document(json!({ "stores": stores }));
+            output::print_json(json!({ "stores": stores }));
         } else if stores.is_empty() {
             output::note("no store is open; `zwerm store open NAME --home NODE` opens one");
         } else {
@@ -102,7 +102,7 @@ impl Show {
         };
         let contents = contents.filter(|_| store.trouble().is_none());
         match global.json {
-            true => output::document(report::details(&store, contents, age)),
+            true => output::print_json(report::details(&store, contents, age)),
             false => report::print_details(&store, contents, age),
         }
         Ok(())
@@ -129,7 +129,7 @@ impl Get {
         let text = std::str::from_utf8(&value).ok();
         if global.json {
             let base64 = BASE64_STANDARD.encode(&value);
-            output::document(json!({ "key": key.to_string(), "value": text, "base64": base64 }));
+            output::print_json(json!({ "key": key.to_string(), "value": text, "base64": base64 }));
         } else if std::io::stdout().is_terminal() {
             let shown = text.map_or_else(|| value.escape_ascii().to_string(), str::to_owned);
             output::piece(&format!("{shown}\n"));

@@ -255,7 +255,7 @@ fn print_launch_help(global: &GlobalOptions, store: &StoreInfo) {
                 "torchrun": torchrun_flags(&spec.name, &host, &port),
             });
         }
-        return output::document(document);
+        return output::print_json(document);
     }
     output::line(format!(
         "store {} is open, at home on {}",

@@ -62,7 +62,7 @@ pub fn print_runs(
         checkpoints,
     };
     match global.json {
-        true => output::document(listing.document(cluster_state, past)),
+        true => output::print_json(listing.document(cluster_state, past)),
         false => listing.print_tables(past.is_some()),
     }
 }

@@ -65,7 +65,7 @@ impl Save {
         };
         let round = checkpoint.position.round;
         if global.json {
-            output::document(json!({
+            output::print_json(json!({
                 "run": run, "round": round, "node": node, "dir": folder, "files": files,
             }));
         } else {

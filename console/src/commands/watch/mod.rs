@@ -99,7 +99,7 @@ fn print(global: &GlobalOptions, zone: &TimeZone, cluster: &str, alarm: &Alarm) 
         "finding": alarm.finding(),
     }));
     match global.json {
-        true => output::document(document.clone()),
+        true => output::print_json(document.clone()),
         false => output::line(format!("{}  {text}", show::date_and_time(unix_ms, zone))),
     }
     document

@@ -9,7 +9,7 @@ mod keys;
 mod tests;
 
 use crossterm::event::{KeyCode, KeyEvent};
-use zwerm_core::cluster::{Duration, NodeName, clean};
+use zwerm_core::cluster::{Duration, NodeName, sanitize};
 use zwerm_core::diagnosis::diagnose;
 use zwerm_proto::{Failure, FailureKind};
 
@@ -109,7 +109,7 @@ impl App {
             // Pasted text goes only into a text field. Taken as keys, a `c` and a `y` would cancel
             // a run.
             Message::Paste(text) if self.is_typing() => {
-                for letter in clean(text.trim_end()).chars() {
+                for letter in sanitize(text.trim_end()).chars() {
                     self.on_key(KeyCode::Char(letter).into());
                 }
             }
@@ -166,7 +166,7 @@ impl App {
                 if failure.kind == FailureKind::Denied && self.shared.cluster_state.is_none() {
                     return Effect::Fail(failure);
                 }
-                self.shared.lost = Some(clean(&failure.message));
+                self.shared.lost = Some(sanitize(&failure.message));
             }
         }
         Effect::None
@@ -188,7 +188,7 @@ impl App {
     /// Shows a message on the bottom line, until the next key or for a few seconds.
     pub fn notify(&mut self, tone: Tone, text: &str) {
         self.notice = Some(Notice {
-            text: clean(text),
+            text: sanitize(text),
             tone,
             since: self.shared.now,
         });

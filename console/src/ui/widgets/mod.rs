@@ -11,7 +11,7 @@ use ratatui::layout::{Margin, Rect};
 use ratatui::style::Stylize;
 use ratatui::text::{Line, Span};
 use ratatui::widgets::Block;
-use zwerm_core::cluster::clean;
+use zwerm_core::cluster::sanitize;
 
 pub use self::table::{Column, Table, headings, table_rows};
 pub use self::text::{
@@ -22,7 +22,7 @@ use crate::theme::{Theme, Tone};
 
 /// Draws a frame with a title, and returns the room inside it.
 pub fn panel(frame: &mut Frame, area: Rect, theme: Theme, title: &str) -> Rect {
-    let title = Span::raw(format!(" {} ", clean(title))).bold().not_dim();
+    let title = Span::raw(format!(" {} ", sanitize(title))).bold().not_dim();
     let block = Block::bordered()
         .border_set(theme.border())
         .border_style(theme.style(Tone::Faint))

@@ -8,7 +8,7 @@ use ratatui::widgets::Paragraph;
 use tui_input::Input;
 use tui_input::backend::crossterm::EventHandler;
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
-use zwerm_core::cluster::clean;
+use zwerm_core::cluster::sanitize;
 use zwerm_core::diagnosis::Severity;
 
 use crate::theme::{Theme, Tone, fit};
@@ -57,7 +57,7 @@ pub fn paragraph(frame: &mut Frame, area: Rect, theme: Theme, text: &str, tone: 
 pub fn wrap(text: &str, width: usize, indent: &str) -> Vec<String> {
     let mut lines = Vec::new();
     let mut line = String::new();
-    for word in clean(text).split_inclusive(' ') {
+    for word in sanitize(text).split_inclusive(' ') {
         if line.width() + word.trim_end().width() > width && !line.trim().is_empty() {
             lines.push(
                 std::mem::replace(&mut line, indent.to_owned())

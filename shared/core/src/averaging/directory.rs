@@ -284,7 +284,7 @@ impl Directory {
     }
 
     /// Why that incarnation of a node is known to be lost, if it is. An unknown node is not lost.
-    pub fn loss(&self, node: &NodeId) -> Option<&str> {
+    pub fn why_lost(&self, node: &NodeId) -> Option<&str> {
         let entry = self.nodes.get(&node.name)?;
         match entry.node.incarnation.cmp(&node.incarnation) {
             std::cmp::Ordering::Greater => Some(RESTARTED),

@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use super::partition::SMALL_BYTES;
 use super::{Fault, FaultKind, Group, MemberRole, Schema};
-use crate::cluster::{MemberId, MemberName, clean, list};
+use crate::cluster::{MemberId, MemberName, list, sanitize};
 use crate::codec::DenseCodec;
 use crate::tensor::{Chunk, Weights, weighted_mean};
 
@@ -184,7 +184,7 @@ impl Reducer<'_> {
                 "" => format!("{name} has {what} among its {} values", chunk.dtype),
                 _ => format!(
                     "{name} has {what} in its tensor {}, element {index}",
-                    clean(tensor)
+                    sanitize(tensor)
                 ),
             };
             Fault::of(FaultKind::NotFinite, name, text)

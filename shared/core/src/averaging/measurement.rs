@@ -1,25 +1,20 @@
-//! Decides when this node measures its link, and with which nodes. The driver does the measuring.
+//! Decides when this node measures its bandwidth, and with which nodes. The result decides how
+//! much of each tensor the node reduces, and is kept in `link_estimator`.
 //!
-//! Start at [`Context::measure_if_due`]. A *block* here is a few nodes that measure one another.
+//! Start at [`Context::measure_if_due`]. It emits an [`Output`], on which the agent exchanges test
+//! traffic with a few other nodes, the *helpers*.
 
 use super::context::Context;
-use super::link_estimator::{MEASUREMENT_LIMIT, MIN_MEASURED_BYTES, Measurement};
+use super::link_estimator::{MEASUREMENT_TIMEOUT, MIN_MEASURED_BYTES};
 use super::{MemberRole, Output};
-use crate::cluster::{Duration, NodeId, RunName};
+use crate::cluster::{NodeId, RunName};
 
-/// A run's nodes measure one another in blocks of this many, so that large runs do so in parallel.
-const NODES_PER_BLOCK: usize = 4;
+/// A run's nodes measure one another in sets of this many, so that large runs do so in parallel.
+const NODES_PER_SET: usize = 4;
 
 /// The fewest other nodes to measure with. A single helper would only show the slower of the two
 /// nodes' links.
 const MIN_HELPERS: usize = 2;
-
-/// How long a measurement that is not doubted stays valid.
-const MEASUREMENT_LIFETIME: Duration = Duration::from_secs(600);
-
-/// A doubted measurement stays valid for this many times as long as it took, so that rounds of
-/// uneven length do not spend their time on measuring.
-const DOUBT_DELAY_FACTOR: f64 = 10.0;
 
 impl Context {
     /// Ends a measurement that cannot finish, so that no group waits for it.
@@ -27,43 +22,27 @@ impl Context {
         let Some((helpers, began)) = &self.link_estimator.under_way else {
             return;
         };
-        let is_overdue = self.now - *began >= MEASUREMENT_LIMIT;
-        let is_lost = |node| self.directory.loss(node).is_some();
+        let is_overdue = self.now - *began >= MEASUREMENT_TIMEOUT;
+        let is_lost = |node| self.directory.why_lost(node).is_some();
         if is_overdue || helpers.iter().any(is_lost) {
-            self.link_estimator.measured(self.now, None);
-            self.outputs.push_back(Output::MeasureLink {
-                helpers: Vec::new(),
-            });
+            self.link_estimator.record_failure(self.now);
+            self.outputs.push_back(Output::CancelMeasurement);
         }
     }
 
-    /// Starts a measurement with the other nodes of `run`, if one is due.
+    /// Starts a measurement with other nodes of `run`, if there is no valid one, or if more helpers
+    /// are available than it had. That happens as members attach one by one.
     pub fn measure_if_due(&mut self, run: &RunName) {
-        let link_estimator = &self.link_estimator;
-        let trusted = |f: &&Measurement| {
-            self.now - f.at
-                < if link_estimator.doubted {
-                    f.took * DOUBT_DELAY_FACTOR
-                } else {
-                    MEASUREMENT_LIFETIME
-                }
-        };
-        let helped_by = link_estimator
-            .latest
-            .as_ref()
-            .filter(trusted)
-            .map_or(0, |f| f.helpers);
-        // A measurement under way is replaced by one with more helpers, as members attach one by
-        // one.
-        let helped_by = link_estimator
-            .under_way
-            .as_ref()
-            .map_or(helped_by, |(helpers, _)| helpers.len());
-        if self.now < link_estimator.not_before || helped_by >= NODES_PER_BLOCK - 1 {
+        let current_helper_count = self.link_estimator.helper_count(self.now);
+        let has_full_set = current_helper_count >= NODES_PER_SET - 1;
+        if has_full_set || self.now < self.link_estimator.retry_after {
+            return;
+        }
+        if !self.has_large_tensors(run) {
             return;
         }
         let helpers = self.helpers(run);
-        if helpers.len() >= MIN_HELPERS && helpers.len() > helped_by {
+        if helpers.len() >= MIN_HELPERS && helpers.len() > current_helper_count {
             let names = helpers.iter().map(|node| node.name.clone()).collect();
             self.outputs
                 .push_back(Output::MeasureLink { helpers: names });
@@ -71,15 +50,14 @@ impl Context {
         }
     }
 
-    /// The other nodes of this node's block.
+    /// Whether the run's tensors are large enough for bandwidth to matter.
+    fn has_large_tensors(&self, run: &RunName) -> bool {
+        let mut members = self.directory.live(run);
+        members.any(|member| member.bytes >= MIN_MEASURED_BYTES)
+    }
+
+    /// Cuts the run's reducing nodes into sets, and returns the others of this node's set.
     fn helpers(&self, run: &RunName) -> Vec<NodeId> {
-        if self
-            .directory
-            .live(run)
-            .all(|info| info.bytes < MIN_MEASURED_BYTES)
-        {
-            return Vec::new();
-        }
         let reducers = self
             .directory
             .live(run)
@@ -89,17 +67,17 @@ impl Context {
             .filter(|node| !self.bans.has(&node.name))
             .collect();
         nodes.dedup();
-        let own = nodes
+        // A node that reduces nothing is not listed, and stands in for the first that is.
+        let own_index = nodes
             .iter()
             .position(|node| **node == self.node)
-            .unwrap_or_default();
-        // The last block also takes the nodes that are left over.
-        let last = (nodes.len() / NODES_PER_BLOCK).saturating_sub(1);
-        let block = |index: usize| (index / NODES_PER_BLOCK).min(last);
-        let near = nodes
-            .iter()
-            .enumerate()
-            .filter(|(index, _)| *index != own && block(*index) == block(own));
-        near.map(|(_, node)| (*node).clone()).collect()
+            .unwrap_or(0);
+        // The last set also takes the nodes that are left over.
+        let last_set = (nodes.len() / NODES_PER_SET).saturating_sub(1);
+        let set_of = |index: usize| (index / NODES_PER_SET).min(last_set);
+        (0..nodes.len())
+            .filter(|&index| index != own_index && set_of(index) == set_of(own_index))
+            .map(|index| nodes[index].clone())
+            .collect()
     }
 }

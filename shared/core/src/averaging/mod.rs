@@ -46,7 +46,7 @@ pub use directory::{MemberInfo, MemberList};
 pub use exchange::{Exchange, Owed, Reducer, Traffic};
 pub use fault::{Fault, FaultKind};
 pub use lineage::{Lineage, Quorum, Relation, Resumes};
-pub use link_estimator::MEASUREMENT_LIMIT;
+pub use link_estimator::MEASUREMENT_TIMEOUT;
 pub use member::{MemberSpec, Resume};
 pub use messages::{Gathered, Group, Message, Participant};
 pub use options::{CancelScope, StepChange, StepOptions};

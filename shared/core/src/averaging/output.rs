@@ -28,9 +28,11 @@ pub enum Output {
     AnnouncementChanged,
     /// Save [`super::Averaging::records`] soon, and call [`super::Averaging::records_saved`].
     RecordsChanged,
-    /// Stop any measurement of this node's link. If there are helpers, start one with them, and
+    /// Measure this node's bandwidth with these nodes, in place of any measurement under way, and
     /// report through [`super::Averaging::link_measured`].
     MeasureLink { helpers: Vec<NodeName> },
+    /// Stop the measurement under way, and report nothing.
+    CancelMeasurement,
     /// A step was changed. Record that where its trainer will find it, should this agent die.
     Steered {
         member: MemberId,

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::text::{clean, is_unprintable};
+use super::text::{is_unprintable, sanitize};
 
 /// Why a text is not a valid name or id.
 #[derive(Debug, thiserror::Error)]
@@ -65,7 +65,7 @@ macro_rules! name {
                 if $valid(text) {
                     return Ok(Self(text.into()));
                 }
-                Err(NameError { given: clean(text), what: $what, rule: $rule })
+                Err(NameError { given: sanitize(text), what: $what, rule: $rule })
             }
         }
 
@@ -191,7 +191,7 @@ macro_rules! serial_id {
 
             fn from_str(text: &str) -> Result<Self, NameError> {
                 let (node, serial) = parse_serial(text).ok_or_else(|| NameError {
-                    given: clean(text),
+                    given: sanitize(text),
                     what: $what,
                     rule: "expected NODE:NUMBER:NUMBER, such as n0:1:17",
                 })?;

@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Duration, MemberName, RunName, push_within};
+use super::{Duration, MemberName, RunName, push_bounded};
 
 /// The most rounds whose timings are kept for a member. Here and below, the oldest go first.
 const MAX_TIMINGS: usize = 32;
@@ -166,7 +166,7 @@ impl MemberLog {
         let is_its = |timed: &&mut MemberTimings| (&timed.run, &timed.member) == (run, member);
         if let Some(timed) = self.timed.iter_mut().find(is_its) {
             timed.timings.retain(|earlier| earlier.round < timing.round);
-            push_within(&mut timed.timings, timing, MAX_TIMINGS);
+            push_bounded(&mut timed.timings, timing, MAX_TIMINGS);
         }
     }
 
@@ -180,12 +180,12 @@ impl MemberLog {
             self.departures.remove(orderly);
         }
         (self.timed).retain(|timed| (&timed.run, &timed.member) != (&left.run, &left.member));
-        push_within(&mut self.departures, left, MAX_DEPARTURES);
+        push_bounded(&mut self.departures, left, MAX_DEPARTURES);
     }
 
     /// Records an incident, in place of the member's previous incident.
     pub fn note(&mut self, new: Incident) {
         (self.incidents).retain(|old| (&old.run, &old.member) != (&new.run, &new.member));
-        push_within(&mut self.incidents, new, MAX_INCIDENTS);
+        push_bounded(&mut self.incidents, new, MAX_INCIDENTS);
     }
 }

@@ -27,10 +27,10 @@ pub use member_log::{
     Departure, Eviction, Incident, IncidentKind, MemberLog, MemberTimings, RoundTiming,
 };
 pub use position::{Branch, MAX_BRANCHES, Position, Voter, latest};
-pub use recent::push_within;
+pub use recent::push_bounded;
 pub use records::{Record, RecordKey, RecordSet, RecordVersion};
 pub use rng::StableRng;
 pub use summary::{NodeSummary, Role, StateFault, StateFaultKind};
-pub use text::{SECRET_PREFIXES, clean, count, list, redact, shell_word, show_size};
+pub use text::{SECRET_PREFIXES, count, list, redact, sanitize, shell_word, show_size};
 pub use time::{Duration, Moment};
 pub use traffic::{HISTORY, LinkRate, Links, Throughput, Traffic};

@@ -1,6 +1,6 @@
 //! Text for people: making remote text safe to show, and the wording of lists and counts.
 //!
-//! Any text from a peer, a trainer or a file goes through [`clean`] before it is shown.
+//! Any text from a peer, a trainer or a file goes through [`sanitize`] before it is shown.
 
 use std::borrow::Cow;
 use std::fmt::Display;
@@ -41,7 +41,7 @@ pub fn redact(text: &str) -> Cow<'_, str> {
 
 /// Replaces secrets and whatever could move a terminal's cursor or reorder its text, and caps the
 /// length.
-pub fn clean(text: &str) -> String {
+pub fn sanitize(text: &str) -> String {
     let text = redact(text);
     let harmless = |c: char| match c {
         '\n' | '\t' => ' ',
@@ -49,11 +49,11 @@ pub fn clean(text: &str) -> String {
         c => c,
     };
     let mut chars = text.chars();
-    let mut cleaned: String = chars.by_ref().take(MAX_CHARS).map(harmless).collect();
+    let mut sanitized: String = chars.by_ref().take(MAX_CHARS).map(harmless).collect();
     if chars.next().is_some() {
-        cleaned.push_str("...");
+        sanitized.push_str("...");
     }
-    cleaned
+    sanitized
 }
 
 pub(super) fn is_unprintable(c: char) -> bool {
@@ -111,8 +111,11 @@ mod tests {
 
     #[test]
     fn escapes_do_not_survive_cleaning() {
-        assert_eq!(clean("a\x1b[2Jb\n数\u{202e}"), "a\u{fffd}[2Jb 数\u{fffd}");
-        assert_eq!(clean(&"x".repeat(9_000)).len(), MAX_CHARS + 3);
+        assert_eq!(
+            sanitize("a\x1b[2Jb\n数\u{202e}"),
+            "a\u{fffd}[2Jb 数\u{fffd}"
+        );
+        assert_eq!(sanitize(&"x".repeat(9_000)).len(), MAX_CHARS + 3);
     }
 
     #[test]
@@ -120,7 +123,7 @@ mod tests {
         let body = "zwerm1-aB_9".repeat(9);
         let text = format!("é zwerm1-{body}: zwerm1-lab 'zwerm-authority1-{body}");
         let meant = "é zwerm1-(secret): zwerm1-lab 'zwerm-authority1-(secret)";
-        assert_eq!(clean(&text), meant);
+        assert_eq!(sanitize(&text), meant);
     }
 
     #[test]

@@ -16,7 +16,7 @@ use std::str::FromStr;
 pub use self::dense::DenseCodec;
 pub use self::feedback::Residuals;
 pub use self::sparse::{Contribution, Packet, PublicCopy, SparseCodec};
-use crate::cluster::clean;
+use crate::cluster::sanitize;
 
 /// Any codec, as a sharing run chooses it. Averaging takes only a [`DenseCodec`].
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -88,7 +88,7 @@ impl FromStr for Codec {
     type Err = CodecError;
 
     fn from_str(text: &str) -> Result<Self, CodecError> {
-        let unknown = || CodecError::NoSuchCodec(clean(text));
+        let unknown = || CodecError::NoSuchCodec(sanitize(text));
         let mut words = text.split(':').map(str::trim);
         let name = words.next().unwrap_or_default();
         let codec = match name.parse() {
@@ -115,7 +115,7 @@ fn parse_number(word: &str, codec: &str) -> Result<f64, CodecError> {
         .parse()
         .ok()
         .filter(|&number| number > 0.0 && number <= 1.0);
-    number.ok_or_else(|| CodecError::BadNumber(clean(codec)))
+    number.ok_or_else(|| CodecError::BadNumber(sanitize(codec)))
 }
 
 /// Words `names` as `a, b or c`.

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use serde::Serialize;
 
 use super::{ClusterState, NodeInfo, Run, RunGraph, ServedModel};
-use crate::cluster::{NodeName, clean, count, list};
+use crate::cluster::{NodeName, count, list, sanitize};
 use crate::serving::Server;
 
 /// How much a drain would hurt.
@@ -84,7 +84,7 @@ impl ClusterState {
         costs.sort();
         let cost = |(impact, text): (_, String)| Cost {
             impact,
-            text: clean(&text),
+            text: sanitize(&text),
         };
         costs.into_iter().map(cost).collect()
     }

@@ -2,7 +2,7 @@
 //! for.
 
 use super::{ClusterState, Finding, FindingKind, NodeInfo, Run};
-use crate::cluster::{Duration, NodeState, RunName, clean};
+use crate::cluster::{Duration, NodeState, RunName, sanitize};
 
 /// The most nodes, and the most steps, that are described for one finding.
 const MAX_DESCRIBED: usize = 3;
@@ -31,7 +31,7 @@ pub(super) fn complete(cluster: &ClusterState, runs: &[Run], finding: &mut Findi
         });
         facts.extend(waits.take(MAX_DESCRIBED));
     }
-    (finding.evidence).extend(facts.iter().map(|fact| clean(fact)));
+    (finding.evidence).extend(facts.iter().map(|fact| sanitize(fact)));
 }
 
 /// Describes when a node's agent was last heard, and when the node last had a round. Together these

@@ -5,7 +5,7 @@
 use serde::Serialize;
 
 use super::remedies::{Effect, Remedy};
-use crate::cluster::{Duration, NodeName, RunName, clean};
+use crate::cluster::{Duration, NodeName, RunName, sanitize};
 
 /// A wait this long is a finding. A wait for a trigger is a note from its start.
 pub(super) const LONG_WAIT: Duration = Duration::from_secs(5);
@@ -122,14 +122,14 @@ impl Finding {
         remedy: impl AsRef<str>,
     ) -> Self {
         Self {
-            id: clean(&id),
+            id: sanitize(&id),
             kind,
             severity: Severity::Warning,
             nodes: Vec::new(),
             run: None,
-            text: clean(text.as_ref()),
+            text: sanitize(text.as_ref()),
             evidence: Vec::new(),
-            remedy: clean(remedy.as_ref()),
+            remedy: sanitize(remedy.as_ref()),
             actions: Vec::new(),
             effects: Vec::new(),
         }
@@ -155,7 +155,7 @@ impl Finding {
 
     /// Adds evidence.
     pub(super) fn with_evidence(mut self, facts: impl IntoIterator<Item = String>) -> Self {
-        (self.evidence).extend(facts.into_iter().map(|fact| clean(&fact)));
+        (self.evidence).extend(facts.into_iter().map(|fact| sanitize(&fact)));
         self
     }
 

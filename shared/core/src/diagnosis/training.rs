@@ -2,7 +2,7 @@
 //! unusable GPUs.
 
 use super::{ClusterState, Finding, FindingKind, NodeInfo, Remedy, Run, RunMember, Severity};
-use crate::cluster::{Duration, IncidentKind, clean, list, shell_word};
+use crate::cluster::{Duration, IncidentKind, list, sanitize, shell_word};
 use crate::training::{Builtin, BuiltinState, Loading};
 
 /// How long a contribution that was left out stays a finding.
@@ -32,7 +32,7 @@ pub fn describe_loading(loading: Option<&Loading>) -> String {
         (None, true) => "looking for a donor".to_owned(),
     };
     match &loading.trouble {
-        Some(trouble) => clean(&format!("{text}; {trouble}")),
+        Some(trouble) => sanitize(&format!("{text}; {trouble}")),
         None => text,
     }
 }

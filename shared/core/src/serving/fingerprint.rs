@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::clean;
+use crate::cluster::sanitize;
 
 /// Identifies the parts of a model that one worker has read.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -35,13 +35,13 @@ impl ModelFingerprint {
         let differs = |(name, own): &(&String, &String)| {
             other.shards.get(*name).is_some_and(|theirs| theirs != *own)
         };
-        let short = |commit: &str| clean(commit).chars().take(8).collect::<String>();
+        let short = |commit: &str| sanitize(commit).chars().take(8).collect::<String>();
         match (&self.revision, &other.revision) {
             (Some(own), Some(theirs)) if own != theirs => {
                 Some(format!("revisions {} and {}", short(own), short(theirs)))
             }
             _ if self.config != other.config => Some("config.json".to_owned()),
-            _ => (self.shards.iter().find(differs)).map(|(name, _)| clean(name)),
+            _ => (self.shards.iter().find(differs)).map(|(name, _)| sanitize(name)),
         }
     }
 }

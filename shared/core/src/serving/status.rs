@@ -258,7 +258,7 @@ impl Server {
     pub fn label(&self) -> String {
         match self.device.as_str() {
             "" | "cpu" => self.node().to_string(),
-            device => format!("{}/{}", self.node(), crate::cluster::clean(device)),
+            device => format!("{}/{}", self.node(), crate::cluster::sanitize(device)),
         }
     }
 
@@ -270,7 +270,7 @@ impl Server {
 
     /// The type of the weights if that is known, and otherwise the precision that was asked for.
     pub fn dtype(&self) -> String {
-        crate::cluster::clean(self.weights.as_deref().unwrap_or(self.precision.as_str()))
+        crate::cluster::sanitize(self.weights.as_deref().unwrap_or(self.precision.as_str()))
     }
 
     /// The span to show for the server: the one that it serves, or else the one that it loads.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::cluster::clean;
+use crate::cluster::sanitize;
 
 /// The prefix that PyTorch's client puts before each key. CuPy's keys and the operator's get it
 /// too, so that all three mean the same key by one name.
@@ -53,7 +53,7 @@ impl fmt::Display for Blob {
         let name = self.name();
         let shown = String::from_utf8_lossy(&name[..name.len().min(SHOWN)]);
         let rest = if name.len() > SHOWN { "..." } else { "" };
-        write!(f, "{}{rest}", clean(&shown))
+        write!(f, "{}{rest}", sanitize(&shown))
     }
 }
 

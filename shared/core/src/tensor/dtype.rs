@@ -48,7 +48,7 @@ impl Dtype {
     }
 
     /// The f32 values in `bytes`, each rounded to the nearest of this type, as torch rounds them.
-    pub fn narrow(self, bytes: &[u8]) -> Vec<u8> {
+    pub fn cast_from_f32(self, bytes: &[u8]) -> Vec<u8> {
         let values = bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes);
         match self {
             Self::F16 => values

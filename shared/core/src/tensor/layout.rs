@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_64_with_seed};
 
 use super::Dtype;
-use crate::cluster::clean;
+use crate::cluster::sanitize;
 
 const MAX_TENSORS: usize = 50_000;
 const MAX_BYTES: u64 = 1 << 40;
@@ -281,8 +281,8 @@ impl Layout {
             }
         };
         Some(Difference {
-            ours: clean(&ours),
-            theirs: clean(&theirs),
+            ours: sanitize(&ours),
+            theirs: sanitize(&theirs),
         })
     }
 }

@@ -133,8 +133,8 @@ impl<'a> FolderSearch<'a> {
     /// folder has no data of its own.
     pub fn add_folder(&mut self, folder: &Path, depth: usize) -> Result<()> {
         self.control.gauge.set_path(folder);
-        self.control.check()?;
-        self.control.allow(folder)?;
+        self.control.check_cancelled()?;
+        self.control.check_allowed(folder)?;
         if !self
             .visited
             .insert(folder.canonicalize().cannot("read", folder)?)

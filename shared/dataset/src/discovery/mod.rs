@@ -141,8 +141,8 @@ impl Discovery<'_> {
         let mut has_files = false;
         for found in matches {
             let path = found.cannot("expand", pattern)?;
-            self.control.check()?;
-            self.control.allow(&path)?;
+            self.control.check_cancelled()?;
+            self.control.check_allowed(&path)?;
             if Index::exists(&path) {
                 self.add(&path)?;
                 continue;

@@ -14,7 +14,7 @@ use crate::input::{
     refuse_wrapper,
 };
 use crate::source::{Source, SourceKind, SourceSizes};
-use crate::value::{NullSink, parse};
+use crate::value::{NullSink, parse_json};
 
 const COMPRESSED_EXTENSIONS: [&str; 3] = [".gz", ".zst", ".zstd"];
 /// How much of a text file is decoded to inspect it.
@@ -74,7 +74,7 @@ pub fn text_format(path: &Path, job: &Rewrite) -> TextFormat {
 fn starts_with_list(sample: &[u8]) -> bool {
     let text = String::from_utf8_lossy(sample);
     let mut lines = text.lines().map(str::trim).filter(|line| !line.is_empty());
-    let is_list = |line: &str| line.starts_with('[') && parse(line, &[], &mut NullSink).is_ok();
+    let is_list = |line: &str| line.starts_with('[') && parse_json(line, &mut NullSink).is_ok();
     let first = lines.next().unwrap_or_default();
     first == "[" || first.starts_with("[{") || is_list(first) && lines.take(1).all(is_list)
 }
@@ -88,7 +88,7 @@ pub(super) fn probe(
 ) -> Result<()> {
     let path = &source.path.clone();
     control.gauge.set_path(path);
-    control.check()?;
+    control.check_cancelled()?;
     let file = control.open(path)?;
     let mut start = [0; ARROW_FILE.len()];
     let length = file.metadata().cannot("read", path)?.len();

@@ -22,9 +22,12 @@ const JOURNAL: &str = ".zwerm-in-doubt";
 const NEXT_INDEX: &str = ".zwerm-index";
 const NEXT_CHECKSUMS: &str = ".zwerm-checksums";
 
-/// A journaled file's name, inode and size. The latter two keep cleanup from removing another file
-/// that has since taken the name.
-pub type PendingFile = (String, (u64, u64));
+/// A file's inode and size. They keep cleanup from removing another file that has since taken the
+/// same name.
+type FileIdentity = (u64, u64);
+
+/// The name and identity of a file that a commit is about to add or remove.
+pub type JournalEntry = (String, FileIdentity);
 
 /// Holds a dataset's lock, and so the right to change its index.
 pub struct IndexEdit<'a> {
@@ -62,45 +65,21 @@ impl<'a> IndexEdit<'a> {
         all.find(is_free).unwrap_or_default()
     }
 
-    /// Replaces the index with `entries`. `arrivals` are the new files, already synced, each with
-    /// the free name that it gets. Files that are no longer listed are removed.
+    /// Replaces the index with `entries`. `new_files` are the paths of files that are already
+    /// synced, each with the free name that it gets. Files that are no longer listed are removed.
     pub fn commit(
         &mut self,
         entries: Vec<FileEntry>,
-        arrivals: &[(PathBuf, String)],
+        new_files: &[(PathBuf, String)],
     ) -> Result<()> {
-        self.control.check()?;
+        self.control.check_cancelled()?;
         let folder = self.index.folder.clone();
         self.control.gauge.begin("saving", folder.display(), None);
         let next = Index {
             folder: folder.clone(),
             entries,
         };
-        let staying: BTreeSet<_> = next.entries.iter().map(|entry| &entry.name).collect();
-        let leaving = (self.index.entries.iter()).filter(|entry| !staying.contains(&entry.name));
-        let old_and_new_checksums = checksum_file::to_text(leaving.clone().chain(&next.entries));
-        let leaving = leaving.map(|entry| (self.index.path(entry), entry.name.clone()));
-        let leaving = leaving.filter(|(path, _)| path.exists());
-        let pending: Vec<PendingFile> = (leaving.chain(arrivals.iter().cloned()))
-            .filter_map(|(path, name)| Some((name, inode_and_size(&path)?)))
-            .collect();
-        let replace_index = || {
-            if !pending.is_empty() {
-                write_new(
-                    &folder.join(JOURNAL),
-                    &serde_json::json!(pending).to_string(),
-                )?;
-                sync_folder(&folder)?;
-            }
-            for (from, name) in arrivals {
-                fs::rename(from, folder.join(name)).cannot("write", &folder.join(name))?;
-            }
-            let index = self.write_replacement(NEXT_INDEX, &next.to_text())?;
-            self.store_checksums(&old_and_new_checksums)?;
-            sync_folder(&folder)?;
-            fs::rename(index, folder.join(INDEX)).cannot("write", &folder.join(INDEX))
-        };
-        if let Err(failure) = replace_index() {
+        if let Err(failure) = self.replace_index(&next, new_files) {
             self.clean_up();
             return Err(failure);
         }
@@ -113,7 +92,46 @@ impl<'a> IndexEdit<'a> {
         Ok(())
     }
 
-    /// Writes a temporary file with the index's permissions, which is then renamed over another.
+    /// Does the steps of a commit up to and including the commit point.
+    fn replace_index(&self, next: &Index, new_files: &[(PathBuf, String)]) -> Result<()> {
+        let folder = &self.index.folder;
+        let kept_names: BTreeSet<_> = next.entries.iter().map(|entry| &entry.name).collect();
+        let removed: Vec<_> = (self.index.entries.iter())
+            .filter(|entry| !kept_names.contains(&entry.name))
+            .collect();
+        self.write_journal(&removed, new_files)?;
+        for (from, name) in new_files {
+            fs::rename(from, folder.join(name)).cannot("write", &folder.join(name))?;
+        }
+        let next_index = self.write_replacement(NEXT_INDEX, &next.to_text())?;
+        let old_and_new = removed.into_iter().chain(&next.entries);
+        self.store_checksums(&checksum_file::to_text(old_and_new))?;
+        sync_folder(folder)?;
+        fs::rename(next_index, folder.join(INDEX)).cannot("write", &folder.join(INDEX))
+    }
+
+    /// Records the files that are about to be removed or added, if there are any.
+    fn write_journal(&self, removed: &[&FileEntry], new_files: &[(PathBuf, String)]) -> Result<()> {
+        let removed_files = removed
+            .iter()
+            .map(|entry| (self.index.path(entry), entry.name.clone()))
+            .filter(|(path, _)| path.exists());
+        let journal: Vec<JournalEntry> = (removed_files.chain(new_files.iter().cloned()))
+            .filter_map(|(path, name)| Some((name, identity(&path)?)))
+            .collect();
+        if journal.is_empty() {
+            return Ok(());
+        }
+        let folder = &self.index.folder;
+        write_new(
+            &folder.join(JOURNAL),
+            &serde_json::json!(journal).to_string(),
+        )?;
+        sync_folder(folder)
+    }
+
+    /// Writes a temporary file with the index's permissions, for the caller to rename over the index
+    /// or the checksum file.
     fn write_replacement(&self, name: &str, text: &str) -> Result<PathBuf> {
         let path = self.index.folder.join(name);
         write_new(&path, text)?;
@@ -137,8 +155,8 @@ impl<'a> IndexEdit<'a> {
         let folder = &self.index.folder;
         for (name, journaled) in read_journal(folder) {
             let path = folder.join(&name);
-            let is_ours = inode_and_size(&path) == Some(journaled)
-                && self.control.allow(parent(&path)).is_ok();
+            let is_ours = identity(&path) == Some(journaled)
+                && self.control.check_allowed(parent(&path)).is_ok();
             if is_ours && !self.index.lists(&name) {
                 fs::remove_file(path).ok();
             }
@@ -148,9 +166,10 @@ impl<'a> IndexEdit<'a> {
         fs::remove_file(folder.join(JOURNAL)).ok();
     }
 
-    /// Renames the index's only file to `name`, which a replaced file had. No-op if the name is
-    /// still taken, or the file system has no hard links.
-    pub(super) fn rename(&mut self, name: &str, staging: &StagingDir) -> Result<()> {
+    /// Renames the index's only file to `name`. A file that replaces `data` is first committed as
+    /// `data_0`, and this gives it the old name through a hard link, so that a crash loses nothing.
+    /// Does nothing if the name is still taken, or the file system has no hard links.
+    pub(super) fn reclaim_name(&mut self, name: &str, staging: &StagingDir) -> Result<()> {
         let mut entry = self.index.entries[0].clone();
         let is_free = !exists(&self.index.folder.join(name));
         if !is_free || fs::hard_link(self.index.path(&entry), staging.path(0)).is_err() {
@@ -162,12 +181,12 @@ impl<'a> IndexEdit<'a> {
 }
 
 /// Reads the journal. A truncated one was never acted on, so it counts as empty.
-pub fn read_journal(folder: &Path) -> Vec<PendingFile> {
+pub fn read_journal(folder: &Path) -> Vec<JournalEntry> {
     let bytes = fs::read(folder.join(JOURNAL)).unwrap_or_default();
     serde_json::from_slice(&bytes).unwrap_or_default()
 }
 
-fn inode_and_size(path: &Path) -> Option<(u64, u64)> {
+fn identity(path: &Path) -> Option<FileIdentity> {
     let file = path.symlink_metadata().ok()?;
     Some((file.ino(), file.len()))
 }

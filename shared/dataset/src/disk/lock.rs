@@ -50,7 +50,7 @@ impl Lock {
             if let Some(lock) = Self::try_take(path).cannot("lock", path)? {
                 return Ok(lock);
             }
-            control.check()?;
+            control.check_cancelled()?;
             std::thread::sleep(POLL_INTERVAL);
         }
         let path = path.display();

@@ -79,7 +79,7 @@ pub fn publish(
     edit.commit(index.entries, &[arrival])?;
     if existing == Existing::Replace && !edit.index.lists(wanted_name) {
         // A failure is harmless: the dataset is complete under either name.
-        edit.rename(wanted_name, staging).ok();
+        edit.reclaim_name(wanted_name, staging).ok();
     }
     Ok(edit.index.entries.pop().unwrap_or_default().name)
 }
@@ -105,7 +105,7 @@ fn publish_folder(
         write_new(&index.folder.join(name), &text)?;
     }
     sync_folder(&index.folder)?;
-    control.check()?;
+    control.check_cancelled()?;
     match fs::rename(&index.folder, target) {
         Ok(()) => {
             sync_folder(parent(target))?;

@@ -13,7 +13,7 @@ use zwerm_core::cluster::shell_word;
 use zwerm_proto::units::show_size;
 
 use super::FileEntry;
-use super::checksums::{BlockSum, Checksums};
+use super::checksums::{BlockChecksum, Checksums};
 use crate::Control;
 use crate::error::{Cannot, Result, failed};
 
@@ -32,7 +32,7 @@ struct Line {
     nlines: u64,
     block_size: u64,
     digest: u64,
-    blocks: Vec<BlockSum>,
+    blocks: Vec<BlockChecksum>,
 }
 
 impl Line {
@@ -41,10 +41,10 @@ impl Line {
         if line.version != VERSION {
             return Err(format!("it has version {}, which is unknown", line.version));
         }
-        let total = |part: fn(&BlockSum) -> u32| -> u64 {
+        let total = |part: fn(&BlockChecksum) -> u32| -> u64 {
             line.blocks.iter().map(|sum| u64::from(part(sum))).sum()
         };
-        let fits = |sum: &BlockSum| u64::from(sum.bytes) < line.block_size;
+        let fits = |sum: &BlockChecksum| u64::from(sum.bytes) < line.block_size;
         let adds_up = total(|sum| sum.records) == line.nlines
             && Some(total(|sum| sum.bytes)) == line.nbytes.checked_add(line.nlines);
         match adds_up && line.blocks.iter().all(fits) {

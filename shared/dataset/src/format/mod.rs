@@ -12,7 +12,7 @@ mod scanner;
 mod writer;
 
 pub use self::checksum_file::CHECKSUMS;
-pub use self::checksums::{BlockSum, Checksums};
+pub use self::checksums::{BlockChecksum, Checksums};
 pub use self::entry::FileEntry;
 pub use self::index::{INDEX, Index, check_name};
 pub use self::scanner::{FileReader, Scanner, open_file};

@@ -13,7 +13,7 @@ use zwerm_proto::Failure;
 use zwerm_proto::units::show_size;
 
 use super::{
-    BLOCK_OVERHEAD, Batch, BlockSum, CHECKSUMS, Checksums, FileEntry, Index, LENGTH_BYTES,
+    BLOCK_OVERHEAD, Batch, BlockChecksum, CHECKSUMS, Checksums, FileEntry, Index, LENGTH_BYTES,
     RECORD_HEADER, RECORD_MARKER,
 };
 use crate::Control;
@@ -74,7 +74,7 @@ pub struct Scanner {
     /// If present, each block is checked once its last record has been read.
     checksums: Option<Arc<Checksums>>,
     /// The checksum of the current block's records so far.
-    block_sum: BlockSum,
+    block_sum: BlockChecksum,
 }
 
 impl Scanner {
@@ -89,7 +89,7 @@ impl Scanner {
             limit: usize::MAX,
             counts: Counts::default(),
             checksums: None,
-            block_sum: BlockSum::default(),
+            block_sum: BlockChecksum::default(),
         }
     }
 
@@ -175,7 +175,7 @@ impl Scanner {
                 self.read(batch, end)?;
             }
             if self.checksums.is_some() {
-                self.block_sum.add(&batch.bytes[at..end]);
+                self.block_sum.add_record(&batch.bytes[at..end]);
             }
             batch.spans.push((at + RECORD_HEADER) as u32..end as u32);
             self.counts.records += 1;

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 use parking_lot::Mutex;
 
-use super::{BlockSum, Checksums, FileEntry, LENGTH_BYTES, RECORD_HEADER, RECORD_MARKER};
+use super::{BlockChecksum, Checksums, FileEntry, LENGTH_BYTES, RECORD_HEADER, RECORD_MARKER};
 use crate::error::{Cannot, Result};
 use crate::page_cache;
 
@@ -111,14 +111,14 @@ impl RecordWriter {
         let mut end = from;
         for payload in payloads {
             end = self.framing.place(end, payload.len()).1;
-            checksums.add((end / size - from / size) as usize, payload);
+            checksums.add_record((end / size - from / size) as usize, payload);
         }
         let sums = &mut *self.sums.lock();
         if end > from {
             sums.waiting.insert(from, (end, checksums));
         }
         while let Some((end, next)) = sums.waiting.remove(&sums.end) {
-            sums.joined.join((sums.end / size) as usize, &next);
+            sums.joined.append((sums.end / size) as usize, &next);
             sums.end = end;
         }
     }
@@ -190,7 +190,7 @@ impl RecordWriter {
             entry.block_size = size;
             entry.block_end = reserved.end / size + 1;
             let mut checksums = self.sums.into_inner().joined;
-            (checksums.blocks).resize(entry.blocks() as usize, BlockSum::default());
+            (checksums.blocks).resize(entry.blocks() as usize, BlockChecksum::default());
             entry.checksums = Some(checksums.into());
             (self.file.set_len(entry.file_bytes())).cannot("write", &self.display_path)?;
         }

@@ -92,7 +92,7 @@ impl DecodedStream {
         let stream: Stream = if path == Path::new(STDIN) {
             Box::new(io::stdin())
         } else {
-            context.control.allow(path)?;
+            context.control.check_allowed(path)?;
             Box::new(File::open(path).cannot("read", path)?)
         };
         Self::new(stream, source.name(), Budget::for_decoder(memory))

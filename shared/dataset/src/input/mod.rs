@@ -34,7 +34,7 @@ use crate::budget::Budget;
 use crate::error::Result;
 use crate::format::{BLOCK_OVERHEAD, Batch, FileReader, RecordWriter};
 use crate::source::{Source, SourceKind};
-use crate::value::{NullSink, parse};
+use crate::value::{NullSink, parse_json};
 use crate::{Control, pipeline};
 
 /// Receives the payloads: either a [`RecordWriter`] or a shuffle.
@@ -274,14 +274,14 @@ impl ReadContext<'_> {
         }
         let text = utf8(text)?;
         let Some(batch) = into else {
-            return parse(text, &[], &mut NullSink);
+            return parse_json(text, &mut NullSink);
         };
         if layout == Layout::TextLines {
             self.encode(&TextRecord(&[("text", text)]), source, batch)
         } else if self.encoding == Encoding::Verbatim && !text.contains(['\n', '\r']) {
             self.add_payload(batch, |out| {
                 out.extend_from_slice(text.as_bytes());
-                parse(text, &[], &mut NullSink)
+                parse_json(text, &mut NullSink)
             })
         } else {
             self.encode(&JsonRecord(text, &source.columns), source, batch)

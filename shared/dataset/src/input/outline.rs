@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use crate::error::{Result, failed};
-use crate::value::{Container, Scalar, Sink, TRAILING_TEXT, parse};
+use crate::value::{Container, Scalar, Sink, TRAILING_TEXT, parse_json};
 
 #[derive(Default)]
 pub struct Outline {
@@ -36,7 +36,7 @@ impl Outline {
         let text = sample.utf8_chunks().next()?.valid();
         text.trim_start().starts_with('{').then_some(())?;
         let mut outliner = Outliner::default();
-        let is_alone = match parse(text, &[], &mut outliner) {
+        let is_alone = match parse_json(text, &mut outliner) {
             Ok(()) => true,
             Err(error) if error.cause == TRAILING_TEXT => false,
             // The object goes on beyond the sample.

@@ -3,7 +3,9 @@
 use super::{Encoding, ReadContext};
 use crate::format::Batch;
 use crate::source::{Partition, Source};
-use crate::value::{Container, JsonWriter, PickleWriter, RecordError, Scalar, Sink, parse};
+use crate::value::{
+    Container, JsonWriter, PickleWriter, RecordError, Scalar, Sink, parse_json_keys,
+};
 
 pub type RecordResult = Result<(), Box<RecordError>>;
 
@@ -40,7 +42,7 @@ pub fn utf8(bytes: &[u8]) -> Result<&str, Box<RecordError>> {
 
 impl Record for JsonRecord<'_> {
     fn emit(&self, sink: &mut impl Sink) -> RecordResult {
-        parse(self.0, self.1, sink)
+        parse_json_keys(self.0, self.1, sink)
     }
 }
 

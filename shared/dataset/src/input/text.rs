@@ -12,7 +12,7 @@ use super::{Piece, ReadContext};
 use crate::error::{Result, failed};
 use crate::format::Batch;
 use crate::source::Source;
-use crate::value::{NullSink, RecordError, TRAILING_TEXT, parse};
+use crate::value::{NullSink, RecordError, TRAILING_TEXT, parse_json};
 
 /// This many lines decide whether a file is JSON at all.
 const SAMPLED_LINES: usize = 100;
@@ -49,7 +49,7 @@ pub struct Text {
 }
 
 fn check_json(text: &[u8]) -> std::result::Result<(), Box<RecordError>> {
-    parse(&String::from_utf8_lossy(text), &[], &mut NullSink)
+    parse_json(&String::from_utf8_lossy(text), &mut NullSink)
 }
 
 /// Whether `lines` start with a JSON value that continues beyond the first line, whose length is

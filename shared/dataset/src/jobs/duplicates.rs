@@ -26,6 +26,6 @@ pub fn find<'a>(
             && scan(index, old, control, |_, _| Ok(())).is_ok_and(|found| found.digest == digest)
     };
     let found = same_sized.find(has_same_records);
-    control.check()?;
+    control.check_cancelled()?;
     Ok(found)
 }

@@ -75,7 +75,7 @@ pub fn run(job: &Rewrite, is_convert: bool, dry_run: bool, control: &Control) ->
     }
     report.bytes = entry.payload_bytes();
     if plan.framing == Framing::Lines {
-        control.check()?;
+        control.check_cancelled()?;
         staging.publish_file(&job.target, job.existing == Existing::Replace)?;
     } else {
         let mut duplicate = plan.find_duplicate(&entry)?;

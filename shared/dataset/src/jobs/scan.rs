@@ -67,7 +67,7 @@ pub fn scan(
     while records.fill(&mut batch, READ_BYTES, control)? {
         for (number, payload) in batch.iter().enumerate() {
             let block = records.scanner.offset_of(&batch, number) / entry.block_size;
-            checksums.add(block as usize, payload);
+            checksums.add_record(block as usize, payload);
         }
         visit_batch(&batch, offset)?;
         offset = records.scanner.remaining.start;

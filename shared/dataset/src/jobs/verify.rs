@@ -41,7 +41,7 @@ pub fn verify(folder: &Path, control: &Control) -> Result<Report> {
         if let Err(failure) = each_record(&index, entry, None, false, control, check) {
             failures.push(failure);
         }
-        control.check()?;
+        control.check_cancelled()?;
     }
     if serializers.len() > 1 {
         failures.push(failed(format!(

@@ -23,9 +23,14 @@ struct Parser<'a> {
     unescaped: Vec<u8>,
 }
 
+/// Parses one JSON value into `sink`.
+pub fn parse_json(text: &str, sink: &mut impl Sink) -> Parsed {
+    parse_json_keys(text, &[], sink)
+}
+
 /// Parses one JSON value into `sink`. If `keys` is not empty, the value must be an object that has
 /// them all, and its other keys are dropped.
-pub fn parse(text: &str, keys: &[String], sink: &mut impl Sink) -> Parsed {
+pub fn parse_json_keys(text: &str, keys: &[String], sink: &mut impl Sink) -> Parsed {
     let mut parser = Parser {
         text,
         at: 0,

@@ -1,5 +1,7 @@
-//! Converts records between JSON and pickle without building a tree. A parser sends events to a
-//! [`Sink`], as in SAX, and the sink writes the other format.
+//! Parses and writes a record's value without building a tree. A parser sends events to a [`Sink`],
+//! as in SAX, and the sink writes JSON or a pickle, or only validates.
+//!
+//! A record's *payload* is its value as it is stored. Start at [`decode`].
 
 mod json_parser;
 mod json_writer;
@@ -10,7 +12,7 @@ mod unpickle;
 use num_bigint::BigInt;
 use zwerm_proto::data::Serializer;
 
-pub use self::json_parser::{RecordError, TRAILING_TEXT, parse};
+pub use self::json_parser::{RecordError, TRAILING_TEXT, parse_json, parse_json_keys};
 pub use self::json_writer::JsonWriter;
 pub use self::pickle::PickleWriter;
 pub use self::unpickle::DecodeError;
@@ -59,17 +61,17 @@ impl Sink for NullSink {
     fn close(&mut self, _: Container) {}
 }
 
-fn parse_payload(payload: &[u8], sink: &mut impl Sink) -> Result<(), DecodeError> {
+fn decode_json(payload: &[u8], sink: &mut impl Sink) -> Result<(), DecodeError> {
     let text = simdutf8::basic::from_utf8(payload);
     let text = text.map_err(|_| DecodeError::Damaged("it is not UTF-8".to_owned()))?;
-    parse(text, &[], sink).map_err(|error| DecodeError::Damaged(error.cause))
+    parse_json(text, sink).map_err(|error| DecodeError::Damaged(error.cause))
 }
 
 /// Sends a payload's value to `sink`. A raw payload is a single bytes value.
 pub fn decode(kind: Serializer, payload: &[u8], sink: &mut impl Sink) -> Result<(), DecodeError> {
     match kind {
         Serializer::Pickle => unpickle::decode(payload, sink),
-        Serializer::Json => parse_payload(payload, sink),
+        Serializer::Json => decode_json(payload, sink),
         Serializer::Raw => {
             sink.scalar(Scalar::Bytes(payload));
             Ok(())
@@ -77,17 +79,23 @@ pub fn decode(kind: Serializer, payload: &[u8], sink: &mut impl Sink) -> Result<
     }
 }
 
-/// Returns the serializer that most of the payloads look like, since the format does not record it.
+/// Whether it starts as a pickle of protocol 2 to 5 does, and ends as every pickle does.
+fn looks_like_pickle(payload: &[u8]) -> bool {
+    matches!(payload, [opcodes::PROTO, 2..=5, .., opcodes::STOP])
+}
+
+/// Returns the serializer that most of the payloads look like, since a dataset does not store it.
 pub fn guess_serializer<'a>(
     payloads: impl Iterator<Item = &'a [u8]> + Clone,
 ) -> Option<Serializer> {
     let count = payloads.clone().count();
-    let are_most = |is: fn(&&[u8]) -> bool| 2 * payloads.clone().filter(is).count() > count;
+    let majority =
+        |predicate: fn(&&[u8]) -> bool| 2 * payloads.clone().filter(predicate).count() > count;
     if count == 0 {
         None
-    } else if are_most(|p| matches!(p, [opcodes::PROTO, 2..=5, .., opcodes::STOP])) {
+    } else if majority(|payload| looks_like_pickle(payload)) {
         Some(Serializer::Pickle)
-    } else if are_most(|p| parse_payload(p, &mut NullSink).is_ok()) {
+    } else if majority(|payload| decode_json(payload, &mut NullSink).is_ok()) {
         Some(Serializer::Json)
     } else {
         Some(Serializer::Raw)

@@ -224,7 +224,7 @@ impl Environment {
         let now = node.clock.read(self.now);
         while let Some(output) = node.averaging.poll() {
             match output {
-                Output::MeasureLink { .. } => {
+                Output::MeasureLink { .. } | Output::CancelMeasurement => {
                     return Err("small tensors had a link measured".to_owned());
                 }
                 Output::Steered { .. } | Output::RecordsChanged => {}

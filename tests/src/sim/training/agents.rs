@@ -91,7 +91,8 @@ impl World {
                     self.step_finished(index, &status)?;
                 }
                 Output::Event { text, .. } => self.log(format_args!("n{index} notes: {text}")),
-                Output::MeasureLink { .. } | Output::Steered { .. } => {}
+                Output::MeasureLink { .. } | Output::CancelMeasurement | Output::Steered { .. } => {
+                }
             }
         }
         Ok(())

@@ -144,7 +144,7 @@ impl EventCursor {
             Some(NodeState::Up) => {
                 self.recovered.remove(node);
                 let last = match *node == cluster.node.name {
-                    true => cluster.events.last(),
+                    true => cluster.events.last_seq(),
                     false => cluster.summaries.last_event(node),
                 };
                 Vec::from_iter((last > after).then(|| node.clone()))
@@ -191,7 +191,7 @@ async fn ask(
     most: usize,
 ) -> Vec<Event> {
     if *source == cluster.node.name {
-        return cluster.events.of(node, after, most);
+        return cluster.events.events_of_node(node, after, most);
     }
     let call = Call::Events {
         after,

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use zwerm_core::cluster::Event;
 use zwerm_local::files;
 
-use super::IN_MEMORY;
+use super::MAX_IN_MEMORY;
 use crate::node::state::{FORMAT, Versioned};
 
 /// At this size the file is renamed to `*.old.jsonl`, which replaces the previous old file.
@@ -28,7 +28,7 @@ impl EventFile {
         let path = folder.join(name).with_extension("jsonl");
         let earlier = [predecessor(&path), path.clone()];
         let earlier = earlier.iter().flat_map(|path| read(path)).collect();
-        let (sender, queue) = mpsc::sync_channel(IN_MEMORY);
+        let (sender, queue) = mpsc::sync_channel(MAX_IN_MEMORY);
         let thread = std::thread::spawn(move || write_all(&path, queue));
         let writer = Mutex::new(Some((sender, thread)));
         (Self { writer }, earlier)

@@ -11,18 +11,18 @@ use std::path::Path;
 
 use parking_lot::Mutex;
 use tokio::sync::watch;
-use zwerm_core::cluster::{Event, Level, NodeName, clean, push_within};
+use zwerm_core::cluster::{Event, Level, NodeName, push_bounded, sanitize};
 
 use self::file::EventFile;
 use self::replicas::Replicas;
 
-const IN_MEMORY: usize = 1_000;
+const MAX_IN_MEMORY: usize = 1_000;
 
 pub struct EventLog {
     node: NodeName,
     recent: Mutex<VecDeque<Event>>,
     file: EventFile,
-    logged: watch::Sender<()>,
+    new_event_signal: watch::Sender<()>,
     /// This agent's copies of other nodes' events.
     pub replicas: Replicas,
 }
@@ -35,12 +35,12 @@ fn later_than(events: &VecDeque<Event>, seq: u64) -> Vec<Event> {
 impl EventLog {
     pub fn open(folder: &Path, node: NodeName) -> Self {
         let (file, mut earlier) = EventFile::open(folder, "events");
-        let recent = earlier.split_off(earlier.len().saturating_sub(IN_MEMORY));
+        let recent = earlier.split_off(earlier.len().saturating_sub(MAX_IN_MEMORY));
         Self {
             node,
             recent: Mutex::new(recent.into()),
             file,
-            logged: watch::Sender::new(()),
+            new_event_signal: watch::Sender::new(()),
             replicas: Replicas::open(folder),
         }
     }
@@ -49,14 +49,14 @@ impl EventLog {
         self.add(level, kind, text.as_ref(), None);
     }
 
-    /// Logs an event about a command that the person `by` gave.
-    pub fn log_by(&self, by: &str, level: Level, kind: &str, text: impl AsRef<str>) {
-        self.add(level, kind, text.as_ref(), Some(by.to_owned()));
+    /// Logs an event about a command that `user` gave.
+    pub fn log_by(&self, user: &str, level: Level, kind: &str, text: impl AsRef<str>) {
+        self.add(level, kind, text.as_ref(), Some(user.to_owned()));
     }
 
     /// Gives an event the next sequence number, prints it, stores it, and wakes the subscribers.
     fn add(&self, level: Level, kind: &str, text: &str, by: Option<String>) {
-        let text = clean(text);
+        let text = sanitize(text);
         match level {
             Level::Info => tracing::info!("{text}"),
             Level::Warning => tracing::warn!("{text}"),
@@ -73,33 +73,33 @@ impl EventLog {
             by,
         };
         self.file.append(event.clone());
-        push_within(&mut recent, event, IN_MEMORY);
-        self.logged.send_replace(());
+        push_bounded(&mut recent, event, MAX_IN_MEMORY);
+        self.new_event_signal.send_replace(());
     }
 
     /// Returns a receiver that is notified of each new event.
     pub fn subscribe(&self) -> watch::Receiver<()> {
-        self.logged.subscribe()
+        self.new_event_signal.subscribe()
     }
 
     /// The sequence number of the newest event.
-    pub fn last(&self) -> u64 {
+    pub fn last_seq(&self) -> u64 {
         self.recent.lock().back().map_or(0, |event| event.seq)
     }
 
-    /// This node's events after that sequence number.
-    pub fn after(&self, seq: u64) -> Vec<Event> {
+    /// This node's events after that sequence number, as far as they are still in memory.
+    pub fn own_events_after(&self, seq: u64) -> Vec<Event> {
         later_than(&self.recent.lock(), seq)
     }
 
-    /// The newest `most` of a node's events after that number, from this node's own log or its
+    /// The newest `limit` of a node's events after that number, from this node's own log or its
     /// replicas.
-    pub fn of(&self, node: &NodeName, after: u64, most: usize) -> Vec<Event> {
+    pub fn events_of_node(&self, node: &NodeName, after: u64, limit: usize) -> Vec<Event> {
         let mut events = match *node == self.node {
-            true => self.after(after),
+            true => self.own_events_after(after),
             false => self.replicas.after(node, after),
         };
-        events.split_off(events.len().saturating_sub(most))
+        events.split_off(events.len().saturating_sub(limit))
     }
 
     /// Returns when all that was logged is written.
@@ -126,32 +126,34 @@ mod tests {
     #[test]
     fn numbering_goes_on_after_a_crash_in_mid_line() {
         let folder = tempfile::tempdir().unwrap();
-        let live = |text: &str| {
+        let log_and_close = |text: &str| {
             let log = open(folder.path(), "n0");
             log.log(Level::Info, "test", text);
             log.close();
         };
-        live("first");
+        log_and_close("first");
         let path = folder.path().join("events.jsonl");
         let mut file = std::fs::File::options().append(true).open(path).unwrap();
         file.write_all(b"{\"version\":1,\"no").unwrap();
-        live("second");
+        log_and_close("second");
         assert_eq!(
-            texts(open(folder.path(), "n0").after(0)),
+            texts(open(folder.path(), "n0").own_events_after(0)),
             [(1, "first".into()), (2, "second".into())]
         );
     }
 
     #[test]
-    fn copies_are_kept_once_and_outlast_their_holder() {
+    fn replicas_are_deduplicated_and_survive_a_restart() {
         let [own, other] = [(); 2].map(|()| tempfile::tempdir().unwrap());
         let (source, holder) = (open(own.path(), "n0"), open(other.path(), "n1"));
         for text in ["first", "second"] {
             source.log(Level::Info, "test", text);
-            holder.replicas.store(&source.node, source.after(0));
+            holder
+                .replicas
+                .store(&source.node, source.own_events_after(0));
         }
         holder.close();
-        let kept = open(other.path(), "n1").of(&source.node, 0, 9);
-        assert_eq!(texts(kept), texts(source.after(0)));
+        let kept = open(other.path(), "n1").events_of_node(&source.node, 0, 9);
+        assert_eq!(texts(kept), texts(source.own_events_after(0)));
     }
 }

@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, VecDeque};
 use std::path::Path;
 
 use parking_lot::Mutex;
-use zwerm_core::cluster::{Event, NodeName, clean, push_within};
+use zwerm_core::cluster::{Event, NodeName, push_bounded, sanitize};
 
 use super::file::EventFile;
-use super::{IN_MEMORY, later_than};
+use super::{MAX_IN_MEMORY, later_than};
 
 /// Beyond this many, the node that has been quiet the longest is dropped.
 const MAX_NODES: usize = 8;
@@ -29,12 +29,12 @@ impl Replicas {
         replicas
     }
 
-    /// Stores a node's own events. Their text is cleaned, since it comes from a peer.
+    /// Stores a node's own events. Their text is sanitized, since it comes from a peer.
     pub fn store(&self, from: &NodeName, events: Vec<Event>) {
-        for mut event in events.into_iter().take(IN_MEMORY) {
-            event.text = clean(&event.text);
-            event.kind = clean(&event.kind);
-            event.by = event.by.as_deref().map(clean);
+        for mut event in events.into_iter().take(MAX_IN_MEMORY) {
+            event.text = sanitize(&event.text);
+            event.kind = sanitize(&event.kind);
+            event.by = event.by.as_deref().map(sanitize);
             if event.node == *from && self.add(&event) {
                 self.file.append(event);
             }
@@ -65,7 +65,7 @@ impl Replicas {
             Some(_) => return false,
             None => {}
         }
-        push_within(events, event.clone(), IN_MEMORY);
+        push_bounded(events, event.clone(), MAX_IN_MEMORY);
         true
     }
 }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::path::Path;
 
 use sysinfo::{DiskRefreshKind, Disks};
-use zwerm_core::cluster::{Disk, push_within};
+use zwerm_core::cluster::{Disk, push_bounded};
 
 use super::INTERVAL;
 
@@ -26,7 +26,7 @@ pub fn sample(folder: &Path, report: &dyn Fn(Disk)) {
             disk.total = stats.f_blocks.saturating_mul(stats.f_frsize);
             disk.inodes_free = stats.f_favail;
             disk.inodes_total = stats.f_files;
-            push_within(&mut frees, disk.free, WINDOW);
+            push_bounded(&mut frees, disk.free, WINDOW);
             disk.least_free = frees.iter().copied().fold(disk.free, u64::min);
             disk.fill_rate = fill_rate(&frees);
         }

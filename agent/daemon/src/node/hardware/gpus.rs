@@ -10,7 +10,7 @@ use nvml_wrapper::enums::event::XidError;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{EventSet, Nvml};
 use tokio::sync::watch;
-use zwerm_core::cluster::{Gpu, Gpus, push_within};
+use zwerm_core::cluster::{Gpu, Gpus, push_bounded};
 
 use super::INTERVAL;
 
@@ -117,7 +117,7 @@ impl GpuHistory {
         for event in std::iter::from_fn(|| events.wait(0).ok()).take(256) {
             if let Some(XidError::Value(code)) = event.event_data {
                 self.xids.retain(|(earlier, _)| *earlier != code);
-                push_within(&mut self.xids, (code, Instant::now()), MAX_XIDS);
+                push_bounded(&mut self.xids, (code, Instant::now()), MAX_XIDS);
             }
         }
         self.xids.retain(|(_, at)| at.elapsed() < XID_MEMORY);

@@ -9,7 +9,7 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::net::unix::pipe::Receiver;
-use zwerm_core::cluster::{Duration, clean};
+use zwerm_core::cluster::{Duration, sanitize};
 
 use crate::node::clock;
 
@@ -77,7 +77,7 @@ impl ChildProcess {
             .await
             .ok()?;
         let line = std::mem::take(&mut self.partial_line);
-        (!line.is_empty()).then(|| clean(String::from_utf8_lossy(&line).trim_end()))
+        (!line.is_empty()).then(|| sanitize(String::from_utf8_lossy(&line).trim_end()))
     }
 
     /// Closes standard input, which asks the process to save its work and exit.

@@ -35,6 +35,7 @@ impl AveragingService {
                 Output::MeasureLink { helpers } => {
                     state.measurement = self.start_measurement(helpers);
                 }
+                Output::CancelMeasurement => state.measurement = None,
                 Output::Steered {
                     step,
                     member,
@@ -126,9 +127,6 @@ impl AveragingService {
 
     /// Starts measuring this node's link, unless there is no node to help with that.
     fn start_measurement(&self, helpers: Vec<NodeName>) -> Option<AbortOnDropHandle<()>> {
-        if helpers.is_empty() {
-            return None;
-        }
         let service = self.this.upgrade()?;
         let task = tokio::spawn(service.measure_bandwidth(helpers));
         Some(AbortOnDropHandle::new(task))

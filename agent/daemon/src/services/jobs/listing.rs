@@ -32,7 +32,7 @@ pub fn datasets(roots: &DataRoots, control: &Control) -> Result<Answer, Failure>
     {
         let total = None;
         control.gauge.begin("looking", folder.display(), total);
-        control.check()?;
+        control.check_cancelled()?;
         if folder.join(INDEX).exists() {
             let mut listed = zwerm_dataset::jobs::listed(&folder, control);
             listed.path = roots.shorten(&folder);

@@ -269,7 +269,7 @@ impl JobService {
                     Err(failure) if failure.kind == FailureKind::Unreachable => failure,
                     ended => return ended,
                 };
-                control.check()?;
+                control.check_cancelled()?;
                 if control
                     .gauge
                     .read()

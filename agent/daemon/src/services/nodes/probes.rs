@@ -5,7 +5,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
-use zwerm_core::averaging::MEASUREMENT_LIMIT;
+use zwerm_core::averaging::MEASUREMENT_TIMEOUT;
 use zwerm_core::cluster::{LinkRate, Links, NodeName, count};
 use zwerm_proto::FailureKind;
 use zwerm_proto::command::{CommandResult, MAX_PROBED};
@@ -78,7 +78,7 @@ impl Probes {
     async fn measure(&self, peer: &NodeName) -> Rates {
         for _ in 0..ATTEMPTS {
             let measuring = self.cluster.bandwidth.measure_both_ways(vec![peer.clone()]);
-            match tokio::time::timeout(MEASUREMENT_LIMIT.into(), measuring).await {
+            match tokio::time::timeout(MEASUREMENT_TIMEOUT.into(), measuring).await {
                 Ok(Ok(rates)) => return rates,
                 Ok(Err(error)) => tracing::warn!("the link to {peer} cannot be probed: {error}"),
                 Err(_) => tracing::warn!("the probe of the link to {peer} has timed out"),

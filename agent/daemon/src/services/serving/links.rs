@@ -7,7 +7,7 @@ use std::sync::Arc;
 use futures::future::join_all;
 use parking_lot::Mutex;
 use rand::seq::IteratorRandom;
-use zwerm_core::averaging::MEASUREMENT_LIMIT;
+use zwerm_core::averaging::MEASUREMENT_TIMEOUT;
 use zwerm_core::cluster::{Duration, Moment, NodeName};
 use zwerm_proto::peer::Call;
 
@@ -66,7 +66,7 @@ impl Serving {
         helpers.truncate(HELPERS);
         if rate.is_none() && !helpers.is_empty() && clock::now() >= *not_before {
             let measuring = self.cluster.bandwidth.measure(helpers);
-            let measured = tokio::time::timeout(MEASUREMENT_LIMIT.into(), measuring).await;
+            let measured = tokio::time::timeout(MEASUREMENT_TIMEOUT.into(), measuring).await;
             *rate = measured.ok().and_then(Result::ok).filter(|&rate| rate > 0);
             *not_before = clock::now() + RETRY_INTERVAL;
         }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use zwerm_core::cluster::{Duration, Moment, RunName, push_within};
+use zwerm_core::cluster::{Duration, Moment, RunName, push_bounded};
 use zwerm_core::training::{Curve, Recorder};
 use zwerm_proto::Failure;
 
@@ -71,7 +71,7 @@ impl State {
     /// Moves the live curves for which `is_over` holds to the past.
     fn retire(&mut self, is_over: impl Fn(&RunName, &Live) -> bool) {
         for (run, live) in self.live.extract_if(.., |run, live| is_over(run, live)) {
-            push_within(&mut self.past, live.to_saved(&run), MAX_PAST);
+            push_bounded(&mut self.past, live.to_saved(&run), MAX_PAST);
         }
     }
 

@@ -107,7 +107,7 @@ impl Attempt {
             return;
         }
         for rank in self.other_ranks() {
-            let verdict = cx.directory.loss(self.node(rank));
+            let verdict = cx.directory.why_lost(self.node(rank));
             if let Some(reason) = verdict.filter(|_| self.relay_for(rank).is_none()) {
                 self.lose(rank, reason);
             } else if cx.now - self.peers[rank].heard_at >= SILENCE_LIMIT {

@@ -5,7 +5,7 @@
 use std::collections::BTreeSet;
 
 use crate::averaging::context::Context;
-use crate::averaging::link_estimator::MEASUREMENT_LIMIT;
+use crate::averaging::link_estimator::MEASUREMENT_TIMEOUT;
 use crate::averaging::messages::GroupRequest;
 use crate::averaging::{MAX_GROUP, MemberInfo, MemberRole};
 use crate::cluster::{Duration, MemberId, MemberName, Moment, RunName};
@@ -161,7 +161,7 @@ pub(super) fn pending_measurements<'a>(
         .filter(|candidate| candidate.request.measuring);
     let until = measuring
         .clone()
-        .map(|candidate| candidate.heard_at + MEASUREMENT_LIMIT)
+        .map(|candidate| candidate.heard_at + MEASUREMENT_TIMEOUT)
         .max()?;
     let until = candidates
         .clone()

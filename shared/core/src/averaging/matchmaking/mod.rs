@@ -164,7 +164,7 @@ impl Matchmaker {
             .retain(|_, closed| now - closed.at < ANSWER_LIFETIME);
         self.retain_candidates(|candidate| {
             now - candidate.heard_at < SILENCE_LIMIT
-                && cx.directory.loss(&candidate.member().node).is_none()
+                && cx.directory.why_lost(&candidate.member().node).is_none()
         });
         self.starts = None;
         while !self.pool.is_empty() && self.serve_pool(cx) {}

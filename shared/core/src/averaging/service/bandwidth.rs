@@ -14,7 +14,10 @@ impl Averaging {
     /// Takes the result of a measurement in bytes a second, or `None` if it failed.
     pub fn link_measured(&mut self, now: Moment, rate: Option<u64>) {
         self.set_time(now);
-        self.cx.link_estimator.measured(now, rate);
+        match rate {
+            Some(rate) => self.cx.link_estimator.record_rate(now, rate),
+            None => self.cx.link_estimator.record_failure(now),
+        }
         self.resend_group_requests();
         self.settle();
     }

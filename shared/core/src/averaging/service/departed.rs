@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use crate::averaging::commit::AttemptLog;
 use crate::averaging::config::SILENCE_LIMIT;
 use crate::averaging::rejection::MAX_MEMBERS;
-use crate::cluster::{MemberId, Moment, push_within};
+use crate::cluster::{MemberId, Moment, push_bounded};
 
 /// The attempts that stay in a member's log once it has been gone for [`SILENCE_LIMIT`]. A peer that
 /// asks about an earlier one is told that its outcome is unknown.
@@ -34,7 +34,7 @@ impl DepartedLogs {
             at: now,
             log,
         };
-        push_within(&mut self.0, departure, MAX_MEMBERS);
+        push_bounded(&mut self.0, departure, MAX_MEMBERS);
     }
 
     pub fn get(&self, member: &MemberId) -> Option<&AttemptLog> {

@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 
 use super::CodecError;
 use super::frame::{self, Malformed};
-use crate::cluster::clean;
+use crate::cluster::sanitize;
 use crate::tensor::Dtype;
 
 const QUANTIZERS: &[&dyn Quantizer] = &[&fp16::Fp16, &bf16::Bf16, &int8::Int8];
@@ -192,7 +192,7 @@ impl FromStr for DenseCodec {
 
     fn from_str(text: &str) -> Result<Self, CodecError> {
         let codec = Self::all().find(|codec| codec.name() == text);
-        codec.ok_or_else(|| CodecError::NoSuchDenseCodec(clean(text)))
+        codec.ok_or_else(|| CodecError::NoSuchDenseCodec(sanitize(text)))
     }
 }
 

@@ -16,7 +16,7 @@ use xxhash_rust::xxh3::Xxh3Default;
 pub use self::error::ParseError;
 pub use self::generate::Kind;
 pub use self::parse::{Format, parse};
-use crate::cluster::{RunName, clean, list};
+use crate::cluster::{RunName, list, sanitize};
 
 /// A member's place in the graph, which is its rank.
 pub type Vertex = u32;
@@ -236,7 +236,7 @@ impl Topology {
 impl fmt::Display for Topology {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Fixed { source, .. } => f.write_str(&clean(source)),
+            Self::Fixed { source, .. } => f.write_str(&sanitize(source)),
             Self::Generated { kind, .. } => kind.fmt(f),
         }
     }

@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use super::error::ParseError;
 use super::rows::{self, Row, check_weight, vertex};
 use super::{Graph, MAX_VERTICES, Topology, Vertex};
-use crate::cluster::{clean, count};
+use crate::cluster::{count, sanitize};
 
 /// The layout that a file's name suggests. Its contents may overrule that.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -180,7 +180,7 @@ fn build(counted: Size, listed: Listed, source: &str) -> Result<Topology, ParseE
     let topology = Topology::Fixed {
         size,
         edges: graph.edges().collect(),
-        source: clean(source),
+        source: sanitize(source),
     };
     let checked = topology.check();
     checked.map_err(|cause| ParseError::new(None, cause).hint(from_one))?;

@@ -4,7 +4,7 @@
 
 use super::error::ParseError;
 use super::{MAX_VERTICES, Vertex};
-use crate::cluster::clean;
+use crate::cluster::sanitize;
 
 /// The usual names of an edge's two ends in a header.
 const END_NAMES: [[&str; 2]; 9] = [
@@ -199,7 +199,7 @@ fn words(text: &str) -> Vec<String> {
 }
 
 fn shown(word: &str) -> String {
-    clean(&word.chars().take(QUOTED).collect::<String>())
+    sanitize(&word.chars().take(QUOTED).collect::<String>())
 }
 
 /// Refuses a weight of 0. Weights are ignored, so a 0 meant as "no edge" would become an edge.

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use super::attempt::{Attempt, Edge, Inflow, Phase};
 use super::{Context, Member};
-use crate::cluster::{Duration, Level, MemberName, clean, list};
+use crate::cluster::{Duration, Level, MemberName, list, sanitize};
 use crate::sharing::announcement::Occupant;
 use crate::sharing::messages::Body;
 use crate::sharing::{EdgeState, Ending, Output, Rejection, Vertex, Wait, WaitKind};
@@ -126,7 +126,7 @@ impl Member {
     /// Takes the run's schema, and ends the step with a description of the difference.
     pub(super) fn take_schema(&mut self, cx: &mut Context, layout: &Layout, method: &str) {
         let own = self.spec.method.to_string();
-        let method = clean(method);
+        let method = sanitize(method);
         let cause = match self.spec.layout.first_difference(layout) {
             Some(found) => format!("{}, and the run has {}", found.ours, found.theirs),
             None if own != method => format!("its codec is {own}, and the run's is {method}"),
@@ -265,7 +265,7 @@ impl Member {
         attempt.phase = Phase::Exchanging;
         attempt.not_finite = result.err().map(|offset| {
             let (tensor, index) = layout.locate(offset).unwrap_or_default();
-            let place = format!("tensor {}, at element {index}", clean(tensor));
+            let place = format!("tensor {}, at element {index}", sanitize(tensor));
             format!("{name} has NaN or infinity in {place}, and sits out round {round}")
         });
         let fault = attempt.not_finite.clone();

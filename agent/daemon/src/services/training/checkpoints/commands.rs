@@ -15,7 +15,7 @@ use zwerm_proto::peer::topic;
 use zwerm_proto::training::SaveModel;
 use zwerm_proto::{Failure, FailureKind};
 
-use super::export::{SHARD, export};
+use super::export::{MAX_SHARD_BYTES, export};
 use super::{Checkpoints, THREADS};
 use crate::node::clock;
 use crate::services::framework::Stream;
@@ -150,7 +150,9 @@ impl Checkpoints {
                 })
             }),
         };
-        let exported = self.store.read(id, |reader| export(reader, SHARD, put));
+        let exported = self
+            .store
+            .read(id, |reader| export(reader, MAX_SHARD_BYTES, put));
         self.publish_change();
         exported.map_err(cannot)?;
         if let Some((folder, path)) = folder.zip(path) {

@@ -12,7 +12,7 @@ use std::time::SystemTime;
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
 use xxhash_rust::xxh3::xxh3_64;
-use zwerm_core::cluster::{Level, RunName, push_within, show_size};
+use zwerm_core::cluster::{Level, RunName, push_bounded, show_size};
 use zwerm_core::training::{Checkpoint, surplus};
 use zwerm_local::files;
 use zwerm_proto::training::{CheckpointId, Manifest};
@@ -87,7 +87,7 @@ impl Store {
     }
 
     pub fn note_dropped(&self, checkpoint: &Checkpoint) {
-        push_within(
+        push_bounded(
             &mut self.contents.lock().dropped,
             checkpoint.into(),
             MAX_DROPPED,
