@@ -108,10 +108,10 @@ class AveragingBuffers(UserTensors):
         self._copies: list[tuple[TensorInfo, Any]] = []
         """The other tensors, each with its copy in shared memory."""
         self._means: list[Any] = []
-        self._record_offset = sum(tensor.size for tensor in tensors)
+        self._record_offset = sum(tensor.nbytes for tensor in tensors)
         self.arenas = [
             Arena(self._record_offset + _STATUS_RECORD.size),
-            Arena(sum(aligned(tensor.size) for tensor in tensors)),
+            Arena(sum(aligned(tensor.nbytes) for tensor in tensors)),
         ]
         self.placements = [self._place_tensor(tensor) for tensor in tensors]
         """Each tensor's description and place in the arenas, for the attach request."""
@@ -164,7 +164,7 @@ class AveragingBuffers(UserTensors):
     def _place_tensor(self, tensor: TensorInfo) -> Message:
         """Finds or allocates a tensor's shared memory, and describes its place."""
         address = tensor.address()
-        found = locate(address, tensor.size) if address else None
+        found = locate(address, tensor.nbytes) if address else None
         if address and found and self._has_room_for(found[0]):
             arena, offset = found
             if arena not in self.arenas:
@@ -172,7 +172,7 @@ class AveragingBuffers(UserTensors):
             self._in_place.append((tensor, address))
         else:
             arena = self.arenas[1]
-            offset, arena.used = arena.used, arena.used + aligned(tensor.size)
+            offset, arena.used = arena.used, arena.used + aligned(tensor.nbytes)
             self._copies.append(
                 (tensor, arena.array(offset, tensor.shape, tensor.shared_dtype))
             )

@@ -35,8 +35,7 @@ class TensorInfo:
         return isinstance(self.value, np.ndarray)
 
     @property
-    def size(self) -> int:
-        """The size in bytes."""
+    def nbytes(self) -> int:
         return int(self.value.nbytes)
 
     @property

@@ -115,7 +115,7 @@ class Sharing:
                 if instruction.kind == "load":
                     chosen = self._choose(instruction.round, instruction.neighbours)
                     session.buffer_pool.copy_in(
-                        session.buffer_pool.slot(
+                        session.buffer_pool.take_slot(
                             instruction.slot, instruction.held_slots
                         )
                     )

@@ -32,6 +32,7 @@ pub struct Shared {
     pub findings: Vec<Finding>,
     /// Why there is no agent at the moment.
     pub lost: Option<String>,
+    /// The events of all nodes.
     pub timeline: Timeline,
     /// `Some` while a recording is played.
     pub playback: Option<Playback>,
@@ -50,6 +51,7 @@ pub struct DemoInfo {
 /// An operation whose targets have been chosen.
 pub struct Plan {
     pub requests: Vec<AgentRequest>,
+    /// The equivalent `zwerm` command.
     pub shell_line: String,
 }
 

@@ -1,7 +1,11 @@
 """A sharing member's shared memory: copies of its tensors, and the update to apply.
 
-A round calls ``BufferPool.copy_in``, and then ``add_sums``. An edge's *flow* is what
-one neighbour adds to this member's tensors.
+After the member attaches, ``set_offsets`` is called once. Then each round:
+
+1. takes the slot that the agent names (``take_slot``);
+2. copies the tensors into it (``copy_in``), where the neighbours read them;
+3. adds the sum of the edges' flows to the tensors (``add_sums``). An edge's *flow* is
+   what one neighbour adds to this member's tensors.
 """
 
 import mmap
@@ -17,8 +21,8 @@ from zwerm._shared_memory import Arena
 from zwerm._tensors import TensorInfo
 
 _SLOTS = 4
-"""The most rounds whose tensors are kept at once. Large tensors use only the first
-slot, until an edge has to be repaired."""
+"""The most rounds whose tensors are kept at once. Large tensors use only slot 0, unless
+the agent must keep an earlier round's copy for a neighbour that missed it."""
 _MIN_BYTES_TO_FREE = 8 << 20
 
 
@@ -27,6 +31,8 @@ class BufferPool(UserTensors):
 
     Neighbours read a slot, which holds the tensors of one round. The agent writes the
     sum of ``weight * (theirs - ours)`` over all edges to ``sums``.
+
+    ``only`` selects the tensors by name.
     """
 
     def __init__(
@@ -34,10 +40,14 @@ class BufferPool(UserTensors):
     ) -> None:
         super().__init__(user_tensors, only)
         tensors = self._tensors
-        size = sum(tensor.size for tensor in tensors)
+        size = sum(tensor.nbytes for tensor in tensors)
         # 16-bit tensors are summed in 32 bits.
-        sum_size = sum(2 * t.size if t.value.itemsize < 4 else t.size for t in tensors)
-        self.arenas = [Arena(sum_size), *(Arena(size) for _ in range(_SLOTS))]
+        sum_size = sum(
+            2 * t.nbytes if t.value.itemsize < 4 else t.nbytes for t in tensors
+        )
+        self._sum_arena = Arena(sum_size)
+        self._slot_arenas = [Arena(size) for _ in range(_SLOTS)]
+        self.arenas = [self._sum_arena, *self._slot_arenas]
         self.specs = [
             {"name": t.name, "dtype": t.wire_type, "shape": t.shape} for t in tensors
         ]
@@ -48,25 +58,24 @@ class BufferPool(UserTensors):
         self.pin_for(self._values())
 
     def _arenas_to_pin(self) -> Iterable[tuple[Arena, int]]:
-        return [(arena, len(arena)) for arena in self.arenas[:2]]
+        always_used = (self._sum_arena, self._slot_arenas[0])
+        return [(arena, len(arena)) for arena in always_used]
 
     def set_offsets(self, offsets: Sequence[int], sum_offsets: Sequence[int]) -> None:
         """Records where the agent expects each tensor in a slot, and in the sum."""
         self._offsets = offsets
         self.sums = [
-            self.arenas[0].array(offset, tensor.shape, _sum_dtype(tensor))
+            self._sum_arena.array(offset, tensor.shape, _sum_dtype(tensor))
             for tensor, offset in zip(self._tensors, sum_offsets, strict=True)
         ]
 
-    def slot(self, number: int, held: Sequence[int]) -> list[Any]:
-        """Returns a slot's arrays. Frees large slots that are not in ``held``."""
-        for spare in self._slots.keys() - {0, number, *held}:
-            if len(arena := self.arenas[1 + spare]) > _MIN_BYTES_TO_FREE:
-                del self._slots[spare]
-                arena.madvise(mmap.MADV_REMOVE)
+    def take_slot(self, number: int, held: Sequence[int]) -> list[Any]:
+        """Returns a slot's arrays. ``held`` are other slots that the agent needs."""
+        # Slot 0 is never freed: it is pinned, and most rounds use it.
+        self._free_slots_except({0, number, *held})
         if number not in self._slots:
             self._slots[number] = [
-                self.arenas[1 + number].array(offset, t.shape, t.shared_dtype)
+                self._slot_arenas[number].array(offset, t.shape, t.shared_dtype)
                 for t, offset in zip(self._tensors, self._offsets, strict=True)
             ]
         return self._slots[number]
@@ -77,7 +86,11 @@ class BufferPool(UserTensors):
         self._copy(zip(slot, self._values(), strict=True))
 
     def add_sums(self) -> None:
-        """Adds the sums to the tensors. Aliased tensors are read before any write."""
+        """Adds the sums to the tensors.
+
+        Tensors that overlap, as tied weights do, are updated in copies and then written
+        back, so that their common memory gets the update once.
+        """
         self._check_tensors()
         torch: Any = sys.modules.get("torch")
         write_backs = []
@@ -93,7 +106,15 @@ class BufferPool(UserTensors):
                     np.add(target, flows, out=target, casting="unsafe")
                 else:
                     target.add_(flows.to(value.device, non_blocking=value.is_cuda))
+        # This also waits for the GPU to finish reading the sums.
         self._copy(write_backs)
+
+    def _free_slots_except(self, kept: set[int]) -> None:
+        for unused in self._slots.keys() - kept:
+            arena = self._slot_arenas[unused]
+            if len(arena) > _MIN_BYTES_TO_FREE:
+                del self._slots[unused]
+                arena.madvise(mmap.MADV_REMOVE)
 
 
 def _sum_dtype(tensor: TensorInfo) -> Any:
@@ -110,7 +131,7 @@ def _overlapping(tensors: list[TensorInfo]) -> set[int]:
     found: set[int] = set()
     furthest = -1
     reach = ("", 0)
-    places = ((t.bounds(), index) for index, t in enumerate(tensors) if t.size)
+    places = ((t.bounds(), index) for index, t in enumerate(tensors) if t.nbytes)
     for (device, low, high), index in sorted(places):
         if (device, low) < reach:
             found |= {index, furthest}

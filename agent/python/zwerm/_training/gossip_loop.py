@@ -157,7 +157,7 @@ class GossipLoop:
         if self._ranks.is_leader:
             buffer_pool = self._session.buffer_pool
             buffer_pool.pin_for(self._parameters)
-            self.replica.set_staging(buffer_pool.slot(load.slot, load.held_slots))
+            self.replica.set_staging(buffer_pool.take_slot(load.slot, load.held_slots))
         self.replica.stage()
         if self._ranks.is_leader:
             self._session.confirm_loaded(load, None)

@@ -24,10 +24,10 @@ from zwerm._training.session import TrainingSession
 from zwerm.errors import AgentUnavailable, Error, Timeout
 
 _POLL_SECONDS = 0.01
-_QUICK_LOAD_SECONDS = 0.25
+_QUICK_DOWNLOAD_SECONDS = 0.25
 """The others wait this long for a download. Then the joiner takes part at weight 0."""
 
-_MAX_ROUNDS = 4096
+_MAX_RECORDED_ROUNDS = 4096
 _MAX_DAMAGED_SNAPSHOTS = 3
 
 
@@ -49,18 +49,18 @@ def _shared_tensors(zwerm_state: dict[str, Any]) -> list[Tensor]:
 
 
 class StateFetch:
-    """One download of the run's state, which the leader polls until it is complete.
+    """One download of the run's state, which the member's first rank polls.
 
-    Without ``replays``, the member takes part in no round, and the others wait for it.
+    If ``can_replay`` is false, the member takes part in no round, and the others wait.
 
     Making one tells the agent that the member is catching up.
     """
 
     def __init__(
-        self, session: TrainingSession, timeout: float | None, replays: bool
+        self, session: TrainingSession, timeout: float | None, can_replay: bool
     ) -> None:
         self._session = session
-        self._replays = replays
+        self._can_replay = can_replay
         self._stall_limit = NO_PROGRESS_SECONDS if timeout is None else timeout
         self._began = self._last_progress = time.monotonic()
         self._download: Message = {}
@@ -83,7 +83,7 @@ class StateFetch:
             if (
                 self._has_download_ended
                 and self._session.step is None
-                and self._validate()
+                and self._accept_or_restart()
             ):
                 return True
             self._follow_rounds()
@@ -110,6 +110,7 @@ class StateFetch:
         received_fds: list[int] = []
         run_status = self._session.send("fetch", received_fds=received_fds)
         self._download = run_status.download
+        # The report that comes with the snapshot is empty, which resets the count.
         if received_fds or self._download.get("bytes", 0) > self._most_bytes_downloaded:
             self._most_bytes_downloaded = self._download.get("bytes", 0)
             self._last_progress = time.monotonic()
@@ -118,6 +119,7 @@ class StateFetch:
             self.fetched.state = snapshot.read(received_fds[0])
             if "error" in self.fetched.state:
                 raise Error(self.fetched.state["error"])
+        # No snapshot is needed if the member is up to date before a download begins.
         is_unneeded = run_status.is_current and self._download.get("total") is None
         self._has_download_ended = bool(received_fds) or is_unneeded
 
@@ -126,8 +128,8 @@ class StateFetch:
         session = self._session
         rounds = self.fetched.rounds
         if session.step is None:
-            is_quick = time.monotonic() - self._began < _QUICK_LOAD_SECONDS
-            if is_quick or not self._replays or not self._has_room():
+            is_quick = time.monotonic() - self._began < _QUICK_DOWNLOAD_SECONDS
+            if is_quick or not self._can_replay or not self._has_room():
                 time.sleep(_POLL_SECONDS)
                 return
             session.begin(0, RoundMetadata(follows=True).encode())
@@ -153,9 +155,12 @@ class StateFetch:
         yet_to_allocate = 2 * total - self._download.get("bytes", 0)
         yet_to_allocate += self._session.staging.unallocated_bytes()
         spare = _host_memory.available() + count * self._mean_bytes - yet_to_allocate
-        return count < _MAX_ROUNDS and (count + 1) * self._mean_bytes <= spare // 4
+        return (
+            count < _MAX_RECORDED_ROUNDS
+            and (count + 1) * self._mean_bytes <= spare // 4
+        )
 
-    def _validate(self) -> bool:
+    def _accept_or_restart(self) -> bool:
         """Returns whether the snapshot and the rounds are intact and consecutive.
 
         If not, the snapshot is dropped, so that another is fetched.
@@ -170,8 +175,8 @@ class StateFetch:
             for committed, means in fetched.rounds
             if committed.number > zwerm_state["round"]
         ]
-        # Each round must start from the result of the one before, and the first from
-        # the snapshot.
+        # A state is identified by the attempt that produced it. Each round must start
+        # from the result of the one before, and the first from the snapshot.
         bases = [
             zwerm_state["attempt"],
             *(committed.attempt for committed, _ in fetched.rounds),

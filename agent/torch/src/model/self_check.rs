@@ -20,11 +20,11 @@ use crate::{devices, recovery};
 const HALF_TOLERANCE: f64 = 2e-2;
 const F32_TOLERANCE: f64 = 1e-4;
 /// These sizes fill no kernel's tiles evenly, and reach every variant of each kernel.
-const OUTPUTS: i64 = 200;
+const OUT_FEATURES: i64 = 200;
 const ROW_COUNTS: [i64; 4] = [1, 5, 19, 70];
 /// The tokens in a first prefill chunk, a second one, and a decode step.
 const CHUNKS: [i64; 3] = [150, 37, 1];
-const WINDOW: i64 = 48;
+const SLIDING_WINDOW: i64 = 48;
 
 /// The kind of worker. A head runs no attention, so it does not check that.
 #[derive(Clone, Copy, PartialEq)]
@@ -34,49 +34,50 @@ pub enum Role {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Layer {
+enum OpKind {
     Linear,
     Attention,
     Elementwise,
 }
 
 /// Returns an engine with only the fast paths that pass, and a message for each one that does not.
+/// Fails if that engine still differs from the reference. Messages follow the worker's name.
 pub fn checked_engine(
     device: &devices::Device,
     precision: Precision,
     config: &Config,
     role: Role,
 ) -> Result<(Engine, Vec<String>)> {
-    let is_computed = |layer| role == Role::Server || layer != Layer::Attention;
+    let role_uses = |op_kind| role == Role::Server || op_kind != OpKind::Attention;
     let mut engine = Engine::new(device, precision, config)?;
     let mut fallbacks = Vec::new();
     for path in FastPath::ALL {
-        let layer = Layer::of(path);
-        if !engine.uses(path) || !is_computed(layer) {
+        let op_kind = OpKind::of(path);
+        if !engine.uses(path) || !role_uses(op_kind) {
             continue;
         }
-        // Turn off the layer's other fast paths, so that this one alone is tested.
+        // Turn off the other fast paths for this kind of op, so that this one alone is tested.
         let mut tested = engine;
         for other in FastPath::ALL {
-            if other != path && Layer::of(other) == layer {
+            if other != path && OpKind::of(other) == op_kind {
                 tested = tested.without(other);
             }
         }
-        if let Err(error) = layer.check(tested, config) {
+        if let Err(error) = op_kind.check(tested, config) {
             fallbacks.push(format!("its fast path {path} is off, since {error}"));
             engine = engine.without(path);
         }
     }
-    for layer in [Layer::Linear, Layer::Attention, Layer::Elementwise] {
-        if is_computed(layer) {
+    for op_kind in [OpKind::Linear, OpKind::Attention, OpKind::Elementwise] {
+        if role_uses(op_kind) {
             let explain = |error| anyhow!("its device fails the self-check: {error}");
-            layer.check(engine, config).map_err(explain)?;
+            op_kind.check(engine, config).map_err(explain)?;
         }
     }
     Ok((engine, fallbacks))
 }
 
-impl Layer {
+impl OpKind {
     fn of(path: FastPath) -> Self {
         match path {
             FastPath::Avx512 | FastPath::Avx2 | FastPath::Int8Kernel => Self::Linear,
@@ -87,7 +88,7 @@ impl Layer {
         }
     }
 
-    /// Fails if this layer's results with `engine` differ from the reference engine's.
+    /// Fails if this kind of op's results with `engine` differ from the reference engine's.
     fn check(self, engine: Engine, config: &Config) -> Result<()> {
         let run = |engine| {
             tch::manual_seed(0);
@@ -128,9 +129,10 @@ fn run_linear(engine: Engine, config: &Config) -> Result<Vec<Tensor>> {
     let mut results = Vec::new();
     for inputs in [config.hidden_size, config.intermediate_size] {
         // int8 holds these exactly too: each row is a power of two times whole numbers up to 127.
-        let integers = Tensor::randint_low(-127, 128, [OUTPUTS, inputs], floats);
+        let integers = Tensor::randint_low(-127, 128, [OUT_FEATURES, inputs], floats);
+        // With 127 as each row's maximum, the row's int8 scale is that power of two.
         _ = integers.select(1, 0).fill_(127);
-        let matrix = integers * Tensor::randint_low(-12, -8, [OUTPUTS, 1], floats).exp2();
+        let matrix = integers * Tensor::randint_low(-12, -8, [OUT_FEATURES, 1], floats).exp2();
         let linear = Linear::new(engine, &matrix.to_kind(config.weights_dtype), None)?;
         results.extend(ROW_COUNTS.map(|rows| linear.forward(&random(engine, &[rows, inputs]))));
     }
@@ -140,7 +142,10 @@ fn run_linear(engine: Engine, config: &Config) -> Result<Vec<Tensor>> {
 fn run_attention(engine: Engine, config: &Config) -> Vec<Tensor> {
     let has_window = config.sliding_windows.iter().any(Option::is_some);
     let mut results = Vec::new();
-    for window in [None].into_iter().chain(has_window.then_some(Some(WINDOW))) {
+    for window in [None]
+        .into_iter()
+        .chain(has_window.then_some(Some(SLIDING_WINDOW)))
+    {
         let attention = Attention {
             engine,
             num_key_value_heads: config.num_key_value_heads,
@@ -178,8 +183,9 @@ fn run_elementwise(engine: Engine, config: &Config) -> Vec<Tensor> {
 
     let positions = Positions::new(config, engine, 0..ROWS);
     let heads = random(engine, &[ROWS, 2, config.head_dim]);
-    let gate_and_up = rows(2 * OUTPUTS);
-    let [y, residual] = [OUTPUTS; 2].map(rows);
+    let gate_and_up = rows(2 * OUT_FEATURES);
+    let [y, residual] = [OUT_FEATURES; 2].map(rows);
+    // The reference engine always takes the second branch.
     if cpu_layers::accepts(engine, FastPath::CpuElementwise, &y) {
         let rotated = positions.apply_rope_in_place(heads, 2);
         let gated = elementwise::gated_silu(&gate_and_up);

@@ -1,20 +1,20 @@
 //! Splits the flat buffer into one slice for each reducer, according to the nodes' bandwidths.
 //!
-//! [`shares`] gives each node its fraction, and [`slices`] turns fractions into ranges of bytes.
+//! [`fractions_by_node`] gives each node its fraction, and [`slices`] turns fractions into ranges
+//! of bytes.
 
 use std::ops::Range;
 
-/// One member reduces all of a buffer of up to this many bytes, whose cost is in messages and not
-/// in bytes.
+/// Up to this size, one member reduces the whole buffer: latency matters more than bandwidth.
 pub(super) const SMALL_BYTES: usize = 64 << 10;
 /// The alignment of slices: a cache line, so that no slice starts inside an element.
 const ALIGN: usize = 64;
 /// Bandwidths within this factor count as equal: a measurement cannot tell them apart.
 const SAME_SPEED: f64 = 1.3;
 
-/// The members of a group that are on one node, and so share one link.
+/// A node's link, and the group's members that share it.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Site {
+pub(super) struct NodeLink {
     /// The number of members that have tensors.
     pub contributors: usize,
     /// The number of members that may reduce.
@@ -23,91 +23,106 @@ pub(super) struct Site {
     pub bandwidth: Option<u64>,
 }
 
-/// The fraction that each site reduces. At least one site must have a reducer.
+/// Returns the fraction of the buffer that each node reduces, such that the slowest link finishes
+/// as early as it can. At least one node must have a reducer.
 ///
-/// Of n contributors, a site that has c and reduces the fraction f moves size × (c + (n − 2c)·f)
-/// each way. The fractions make the largest traffic ÷ bandwidth as small as it can be.
-pub(super) fn shares(sites: &[Site]) -> Vec<f64> {
-    let total: usize = sites.iter().map(|site| site.contributors).sum();
-    let cost = |site: &Site| total as f64 - 2.0 * site.contributors as f64;
-    // A site with half of the contributors or more moves no more for reducing everything.
-    let free = sites
-        .iter()
-        .map(|site| f64::from(site.reducers > 0 && cost(site) <= 0.0));
-    if free.clone().any(|share| share > 0.0) {
-        return normalised(free.collect());
+/// Say that a node has c of the n contributors, and reduces the fraction f. In units of the
+/// buffer's size, it sends c·(1 − f) of its own tensors to other reducers, and (n − c)·f of means
+/// to other contributors. That is c + (n − 2c)·f in all, and it receives as much.
+pub(super) fn fractions_by_node(nodes: &[NodeLink]) -> Vec<f64> {
+    let contributors: usize = nodes.iter().map(|node| node.contributors).sum();
+    let traffic_per_fraction =
+        |node: &NodeLink| contributors as f64 - 2.0 * node.contributors as f64;
+
+    // Reducing adds no traffic to a node with at least half of the contributors, so such nodes
+    // reduce everything.
+    let reduces_for_free = |node: &NodeLink| node.reducers > 0 && traffic_per_fraction(node) <= 0.0;
+    if nodes.iter().any(reduces_for_free) {
+        let weights = nodes.iter().map(|node| f64::from(reduces_for_free(node)));
+        return normalised(weights.collect());
     }
-    let speeds = speeds(sites);
-    let within = |time: f64| {
-        sites
-            .iter()
-            .zip(&speeds)
-            .map(move |(site, speed)| match site.reducers {
+
+    // The formula above, solved for f: the most that each node can reduce in the given time.
+    let speeds = rounded_speeds(nodes);
+    let fractions_done_in = |time: f64| {
+        nodes.iter().zip(&speeds).map(move |(node, speed)| {
+            let spare_traffic = time * speed - node.contributors as f64;
+            match node.reducers {
                 0 => 0.0,
-                _ => ((time * speed - site.contributors as f64) / cost(site)).max(0.0),
-            })
+                _ => (spare_traffic / traffic_per_fraction(node)).max(0.0),
+            }
+        })
     };
-    // Bisect for the shortest time in which the sites can reduce the whole buffer between them.
-    let mut short = 0.0;
-    let mut enough = total as f64 / speeds.iter().copied().fold(f64::MAX, f64::min);
+    // Bisect for the shortest time in which those fractions add up to the whole buffer.
+    let slowest_speed = speeds.iter().copied().fold(f64::MAX, f64::min);
+    let mut too_short = 0.0;
+    let mut long_enough = contributors as f64 / slowest_speed;
     for _ in 0..128 {
-        let time = f64::midpoint(short, enough);
-        match within(time).sum::<f64>() < 1.0 {
-            true => short = time,
-            false => enough = time,
+        let time = f64::midpoint(too_short, long_enough);
+        match fractions_done_in(time).sum::<f64>() < 1.0 {
+            true => too_short = time,
+            false => long_enough = time,
         }
     }
-    normalised(within(enough).collect())
+    normalised(fractions_done_in(long_enough).collect())
 }
 
-/// Each site's bandwidth, with similar bandwidths made equal. An unmeasured site gets the median.
-fn speeds(sites: &[Site]) -> Vec<f64> {
-    let speed = |site: &Site| site.bandwidth.map(|rate| rate.max(1) as f64);
-    let mut known: Vec<_> = sites
+/// Groups similar bandwidths into tiers, and returns each node's rounded up to the fastest of its
+/// tier. An unmeasured node gets the median.
+fn rounded_speeds(nodes: &[NodeLink]) -> Vec<f64> {
+    let speed = |node: &NodeLink| node.bandwidth.map(|rate| rate.max(1) as f64);
+    let mut fastest_first: Vec<_> = nodes
         .iter()
-        .filter(|site| site.reducers > 0)
+        .filter(|node| node.reducers > 0)
         .filter_map(speed)
         .collect();
-    known.sort_by(|a, b| b.total_cmp(a));
-    let usual = known.get(known.len() / 2).copied().unwrap_or(1.0);
-    known.dedup_by(|slower, faster| *slower * SAME_SPEED >= *faster);
-    let level = |speed: f64| {
-        known
-            .iter()
-            .copied()
-            .rfind(|top| *top >= speed)
-            .unwrap_or(speed)
+    fastest_first.sort_by(|a, b| b.total_cmp(a));
+    let median = fastest_first
+        .get(fastest_first.len() / 2)
+        .copied()
+        .unwrap_or(1.0);
+    let mut tiers = fastest_first;
+    tiers.dedup_by(|slower, faster| *slower * SAME_SPEED >= *faster);
+    let round_up = |speed: f64| {
+        let tier = tiers.iter().copied().rfind(|tier| *tier >= speed);
+        tier.unwrap_or(speed)
     };
-    sites
+    nodes
         .iter()
-        .map(|site| level(speed(site).unwrap_or(usual)))
+        .map(|node| round_up(speed(node).unwrap_or(median)))
         .collect()
 }
 
-/// Scales `shares` to a sum of 1.
-fn normalised(shares: Vec<f64>) -> Vec<f64> {
-    let sum: f64 = shares.iter().sum();
-    shares.into_iter().map(|share| share / sum).collect()
+/// Scales `weights` to a sum of 1.
+fn normalised(weights: Vec<f64>) -> Vec<f64> {
+    let sum: f64 = weights.iter().sum();
+    weights.into_iter().map(|weight| weight / sum).collect()
 }
 
 /// Cuts `bytes` into one aligned slice for each fraction. A fraction of 0 gets an empty slice.
 pub(super) fn slices(bytes: usize, fractions: &[f64]) -> Vec<Range<usize>> {
-    let last = fractions.iter().rposition(|&fraction| fraction > 0.0);
+    // The last reducer's slice runs to the end, whatever the rounding has left.
+    let last_reducer = fractions.iter().rposition(|&fraction| fraction > 0.0);
+    let mut slices = Vec::with_capacity(fractions.len());
     let mut start = 0;
     let mut covered = 0.0;
-    let slice = |(rank, fraction): (usize, &f64)| {
+    for (index, fraction) in fractions.iter().enumerate() {
         covered += fraction;
-        let end = match Some(rank) >= last {
-            true => bytes,
-            false => ((bytes as f64 * covered) as usize).min(bytes) / ALIGN * ALIGN,
+        let end = match index < last_reducer.unwrap_or(0) {
+            true => ((bytes as f64 * covered) as usize).min(bytes) / ALIGN * ALIGN,
+            false => bytes,
         };
-        std::mem::replace(&mut start, end)..end
-    };
-    fractions.iter().enumerate().map(slice).collect()
+        slices.push(start..end);
+        start = end;
+    }
+    slices
 }
 
 /// Whether slices that a peer sent cover the buffer exactly, in order and aligned.
-pub(super) fn tile<'a>(slices: impl Iterator<Item = &'a Range<usize>>, bytes: usize) -> bool {
+pub(super) fn cover_exactly<'a>(
+    slices: impl Iterator<Item = &'a Range<usize>>,
+    bytes: usize,
+) -> bool {
     let mut end = 0;
     for slice in slices {
         let is_next = slice.start == end && slice.end >= end;
@@ -127,17 +142,17 @@ mod tests {
     use super::*;
 
     /// One member on each node. A bandwidth of 0 is a client.
-    fn sites(bandwidths: &[u64]) -> Vec<Site> {
-        let site = |&rate: &u64| Site {
+    fn nodes(bandwidths: &[u64]) -> Vec<NodeLink> {
+        let node = |&rate: &u64| NodeLink {
             contributors: 1,
             reducers: usize::from(rate > 0),
             bandwidth: (rate > 0).then_some(rate),
         };
-        bandwidths.iter().map(site).collect()
+        bandwidths.iter().map(node).collect()
     }
 
-    fn per_mille(sites: &[Site]) -> Vec<f64> {
-        shares(sites)
+    fn per_mille(nodes: &[NodeLink]) -> Vec<f64> {
+        fractions_by_node(nodes)
             .iter()
             .map(|share| (share * 1e3).round())
             .collect()
@@ -156,27 +171,27 @@ mod tests {
     #[test]
     fn the_work_goes_to_the_fast() {
         assert_eq!(
-            per_mille(&sites(&[100, 100, 100, 10])),
+            per_mille(&nodes(&[100, 100, 100, 10])),
             [333.0, 333.0, 333.0, 0.0]
         );
         assert_eq!(
-            per_mille(&sites(&[100, 50, 25, 0])),
+            per_mille(&nodes(&[100, 50, 25, 0])),
             [833.0, 167.0, 0.0, 0.0]
         );
         assert_eq!(
-            per_mille(&sites(&[1000, 100, 100, 100])),
+            per_mille(&nodes(&[1000, 100, 100, 100])),
             [1000.0, 0.0, 0.0, 0.0]
         );
-        assert_eq!(per_mille(&sites(&[100, 90, 110, 95])), [250.0; 4]);
+        assert_eq!(per_mille(&nodes(&[100, 90, 110, 95])), [250.0; 4]);
     }
 
     #[test]
     fn members_of_one_node_share_its_link_and_an_auxiliary_lends_its_own() {
-        let mut sites = sites(&[100; 4]);
-        sites[0].contributors = 0;
-        assert_eq!(per_mille(&sites), [400.0, 200.0, 200.0, 200.0]);
-        sites[0].contributors = 4;
-        assert_eq!(per_mille(&sites), [1000.0, 0.0, 0.0, 0.0]);
+        let mut nodes = nodes(&[100; 4]);
+        nodes[0].contributors = 0;
+        assert_eq!(per_mille(&nodes), [400.0, 200.0, 200.0, 200.0]);
+        nodes[0].contributors = 4;
+        assert_eq!(per_mille(&nodes), [1000.0, 0.0, 0.0, 0.0]);
     }
 
     proptest! {
@@ -186,7 +201,7 @@ mod tests {
         ) {
             let bandwidths: Vec<_> = members.iter().map(|(power, _)| 3u64.pow(*power)).collect();
             let other = normalised(members.iter().map(|(_, share)| share.powi(4)).collect());
-            let ours = shares(&sites(&bandwidths));
+            let ours = fractions_by_node(&nodes(&bandwidths));
             prop_assert!(slowest(&bandwidths, &ours) <= slowest(&bandwidths, &other) * (1.0 + 1e-9));
         }
 
@@ -196,9 +211,9 @@ mod tests {
             mut bandwidths in prop::collection::vec(prop_oneof![Just(0), any::<u64>(), 1..9u64], 1..257),
         ) {
             bandwidths[0] |= 1;
-            let fractions = shares(&sites(&bandwidths));
+            let fractions = fractions_by_node(&nodes(&bandwidths));
             let slices = slices(bytes, &fractions);
-            prop_assert!(tile(slices.iter(), bytes));
+            prop_assert!(cover_exactly(slices.iter(), bytes));
             for ((slice, fraction), rate) in slices.iter().zip(fractions).zip(bandwidths) {
                 prop_assert!((slice.len() as f64 - bytes as f64 * fraction).abs() <= ALIGN as f64 + 1.0);
                 prop_assert!(rate > 0 || slice.is_empty());
@@ -214,7 +229,7 @@ mod tests {
             [0..3, 3..200],
             [0..64, 64..999],
         ] {
-            assert!(!tile(bad.iter(), 200), "{bad:?}");
+            assert!(!cover_exactly(bad.iter(), 200), "{bad:?}");
         }
     }
 }

@@ -1,5 +1,5 @@
-//! Writes a value as one line of JSON, exactly as Python's `json.dumps` does with
-//! `ensure_ascii=False`.
+//! Writes a value as one line of JSON, formatted as by Python's `json.dumps` with
+//! `ensure_ascii=False`. Bytes become `{"$base64": …}`, and lone surrogates are escaped.
 
 use std::collections::HashMap;
 use std::io::Write;
@@ -8,11 +8,21 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 
 use super::{Container, Scalar, Sink};
 
+/// The length of both `", "` and `": "`.
+const SEPARATOR_BYTES: usize = 2;
+
+/// An array or object that has been opened and not yet closed.
+struct OpenContainer {
+    kind: Container,
+    /// The items written so far. An object's keys and values each count as one.
+    items: usize,
+    /// The index of its first entry in `JsonWriter::starts`.
+    first_start: usize,
+}
+
 pub struct JsonWriter<'a> {
     out: &'a mut Vec<u8>,
-    /// For each open container: its kind, its number of items so far, and the index of its first
-    /// entry in `starts`.
-    open: Vec<(Container, usize, usize)>,
+    open: Vec<OpenContainer>,
     /// Where each key and value of the open objects starts.
     starts: Vec<usize>,
     /// Whether to also escape DEL and the C1 controls, which a terminal might act on.
@@ -31,25 +41,27 @@ impl<'a> JsonWriter<'a> {
 
     /// Writes the comma or colon before the next item. Returns whether that item is a key.
     fn write_separator(&mut self) -> bool {
-        let Some((container, count, _)) = self.open.last_mut() else {
+        let Some(OpenContainer { kind, items, .. }) = self.open.last_mut() else {
             return false;
         };
-        let is_key = *container == Container::Object && *count % 2 == 0;
-        if *count > 0 {
-            let is_item = is_key || *container == Container::Array;
-            self.out.extend(if is_item { b", " } else { b": " });
+        let is_key = *kind == Container::Object && *items % 2 == 0;
+        if *items > 0 {
+            let follows_comma = is_key || *kind == Container::Array;
+            self.out.extend(if follows_comma { b", " } else { b": " });
         }
-        *count += 1;
-        if *container == Container::Object {
+        *items += 1;
+        if *kind == Container::Object {
             self.starts.push(self.out.len());
         }
         is_key
     }
 
     fn write_string(&mut self, mut text: &[u8]) {
-        let strict = self.is_for_terminal;
+        let is_for_terminal = self.is_for_terminal;
+        // In UTF-8, surrogates start with 0xed, and C1 controls with 0xc2.
         let is_special = |byte: &u8| {
-            matches!(byte, ..0x20 | b'"' | b'\\' | 0xed) || strict && matches!(byte, 0x7f | 0xc2)
+            matches!(byte, ..0x20 | b'"' | b'\\' | 0xed)
+                || is_for_terminal && matches!(byte, 0x7f | 0xc2)
         };
         self.out.push(b'"');
         while let Some(at) = text.iter().position(is_special) {
@@ -69,6 +81,7 @@ impl<'a> JsonWriter<'a> {
                     None => (1, write!(self.out, "\\u{:04x}", text[at])),
                 },
             };
+            // Writing to a `Vec` cannot fail.
             written.ok();
             text = &text[at + length..];
         }
@@ -83,13 +96,19 @@ impl<'a> JsonWriter<'a> {
         let part = |index: usize| {
             let end = starts
                 .get(index + 1)
-                .map_or(self.out.len(), |next| next - 2);
+                .map_or(self.out.len(), |next| next - SEPARATOR_BYTES);
             &self.out[starts[index]..end]
         };
         let keys = (0..starts.len()).step_by(2);
-        let mut last: HashMap<_, _> = keys.clone().map(|key| (part(key), key + 1)).collect();
-        if 2 * last.len() < starts.len() {
-            let pair = |key| Some([part(key), b": ", part(last.remove(part(key))?)].concat());
+        let mut last_value_of: HashMap<_, _> =
+            keys.clone().map(|key| (part(key), key + 1)).collect();
+        let has_repeats = 2 * last_value_of.len() < starts.len();
+        if has_repeats {
+            // A key is removed from the map when it is first written, so its repeats give `None`.
+            let pair = |key| {
+                let value = last_value_of.remove(part(key))?;
+                Some([part(key), b": ", part(value)].concat())
+            };
             let pairs = keys.filter_map(pair).collect::<Vec<_>>().join(&b", "[..]);
             self.out.splice(starts[0].., pairs);
         }
@@ -133,14 +152,21 @@ impl Sink for JsonWriter<'_> {
         } else {
             b'{'
         });
-        self.open.push((container, 0, self.starts.len()));
+        self.open.push(OpenContainer {
+            kind: container,
+            items: 0,
+            first_start: self.starts.len(),
+        });
     }
 
     fn close(&mut self, container: Container) {
-        if let Some((Container::Object, 3.., first)) = self.open.last() {
-            self.drop_repeated_keys(*first);
+        if let Some(closed) = self.open.pop() {
+            let has_several_keys = closed.kind == Container::Object && closed.items > 2;
+            if has_several_keys {
+                self.drop_repeated_keys(closed.first_start);
+            }
+            self.starts.truncate(closed.first_start);
         }
-        (self.starts).truncate(self.open.pop().map_or(0, |(_, _, first)| first));
         self.out.push(if container == Container::Array {
             b']'
         } else {

@@ -13,8 +13,8 @@ use zwerm_core::cluster::{Duration, sanitize};
 
 use crate::node::clock;
 
-/// A longer line counts as several.
-const MAX_LINE: u64 = 4_096;
+/// Longer lines are split at this many bytes.
+const MAX_LINE_BYTES: u64 = 4_096;
 const EXIT_POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 /// How to start a process.
@@ -26,9 +26,9 @@ pub struct Spec {
     pub env: Vec<(&'static str, OsString)>,
     /// The process's standard input, in place of a pipe. The socket or the pipe closes when the
     /// agent exits, which tells the process to exit too.
-    pub socket: Option<OwnedFd>,
-    /// Standard error is always captured. Standard output is otherwise shared with the agent, so
-    /// that whoever waits for the end of the agent's output waits for its children too.
+    pub stdin_socket: Option<OwnedFd>,
+    /// If false, standard output is inherited, so a reader of the agent's output sees its end only
+    /// after the children have exited too. Standard error is always captured.
     pub captures_stdout: bool,
 }
 
@@ -52,7 +52,7 @@ impl ChildProcess {
         let child = Command::new(spec.program)
             .args(spec.args)
             .envs(spec.env)
-            .stdin(spec.socket.map_or_else(Stdio::piped, Stdio::from))
+            .stdin(spec.stdin_socket.map_or_else(Stdio::piped, Stdio::from))
             .stdout(stdout)
             .stderr(writer)
             .process_group(0)
@@ -70,7 +70,7 @@ impl ChildProcess {
 
     /// Returns the next line of output, or `None` at its end. This is cancel safe.
     pub async fn next_line(&mut self) -> Option<String> {
-        let room = MAX_LINE.saturating_sub(self.partial_line.len() as u64);
+        let room = MAX_LINE_BYTES.saturating_sub(self.partial_line.len() as u64);
         let mut limited = (&mut self.output).take(room);
         limited
             .read_until(b'\n', &mut self.partial_line)
@@ -80,7 +80,8 @@ impl ChildProcess {
         (!line.is_empty()).then(|| sanitize(String::from_utf8_lossy(&line).trim_end()))
     }
 
-    /// Closes standard input, which asks the process to save its work and exit.
+    /// Closes the pipe to standard input, which asks the process to save its work and exit. A
+    /// process with a `stdin_socket` has no such pipe.
     pub fn close_input(&mut self) {
         self.child.stdin = None;
     }

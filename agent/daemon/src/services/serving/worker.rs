@@ -166,7 +166,7 @@ fn worker_spec(program: &Path, task: &WorkerSpec, socket: OwnedFd, threads: usiz
     spec.env.push(("GOMP_SPINCOUNT", spin_count));
     spec.env
         .push(("OMP_NUM_THREADS", threads.to_string().into()));
-    spec.socket = Some(socket);
+    spec.stdin_socket = Some(socket);
     spec
 }
 

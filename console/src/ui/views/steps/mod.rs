@@ -82,6 +82,7 @@ impl View for StepsView {
         let Subject::Member { run, node } = subject else {
             return false;
         };
+        // Prefer the run's member on that node, and otherwise take its first.
         let best = all_members(context)
             .filter(|member| Some(&member.status.run) == run.as_ref())
             .min_by_key(|member| Some(&member.node.name) != node.as_ref());
@@ -95,7 +96,7 @@ impl View for StepsView {
         {
             return Ok(Outcome::Open(Subject::Node(Some(member.node.name.clone()))));
         }
-        // In other views this key cancels a whole run's steps.
+        // Here `c` cancels only this member's step. Elsewhere it cancels the whole run's.
         if key == KeyCode::Char('c')
             && let Some(member) = self.selected_member(context)
         {
@@ -154,7 +155,7 @@ pub fn stage_tone(stage: Stage) -> Tone {
     }
 }
 
-/// The first few names, for a table's cell.
+/// Up to 32 names, for a table's cell.
 pub fn member_names<'a>(members: impl IntoIterator<Item = &'a MemberName>) -> String {
     let names: Vec<_> = members
         .into_iter()
@@ -167,7 +168,7 @@ pub fn member_names<'a>(members: impl IntoIterator<Item = &'a MemberName>) -> St
 /// A member's cells under `COLUMNS`. An idle member shows the figures of its last step, faintly.
 fn row(member: &RunMember) -> [Text; 8] {
     let status = member.status;
-    let (stage, step, tone) = match (member.step(), why_not_stepping(member)) {
+    let (stage_cell, step, figures_tone) = match (member.step(), why_not_stepping(member)) {
         (Some(step), _) => (
             (show::stage(step.stage), stage_tone(step.stage)),
             Some(step),
@@ -179,11 +180,11 @@ fn row(member: &RunMember) -> [Text; 8] {
             (("idle".to_owned(), Tone::Faint), last, Tone::Faint)
         }
     };
-    let figure = |text: Option<String>| (show::or_dash(text), tone);
+    let figure = |text: Option<String>| (show::or_dash(text), figures_tone);
     [
         plain(&status.run),
         plain(&status.name),
-        stage,
+        stage_cell,
         figure(step.map(|step| show::weight(step.weight))),
         figure(step.and_then(|step| Some(step.time_left?.to_string()))),
         figure(step.map(show::bytes_moved)),

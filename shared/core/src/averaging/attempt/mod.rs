@@ -91,7 +91,7 @@ impl Attempt {
             != (member.spec.role == MemberRole::Auxiliary);
         if has_wrong_role
             || group.participants.len() > MAX_GROUP
-            || !partition::tile(slices, schema.layout.bytes())
+            || !partition::cover_exactly(slices, schema.layout.bytes())
         {
             return None;
         }

@@ -10,7 +10,7 @@ use std::ops::Range;
 
 use crate::averaging::grid::GridLine;
 use crate::averaging::messages::GroupRequest;
-use crate::averaging::partition::{self, Site};
+use crate::averaging::partition::{self, NodeLink};
 use crate::averaging::{Cut, MAX_GROUP, MemberRole, Participant};
 use crate::cluster::{NodeId, NodeName};
 
@@ -166,20 +166,20 @@ impl<'a> GroupPlan<'a> {
             fractions[best.unwrap_or_default()] = 1.0;
             return partition::slices(bytes, &fractions);
         }
-        let mut sites = BTreeMap::<&NodeName, Site>::new();
+        let mut links = BTreeMap::<&NodeName, NodeLink>::new();
         let most_reducers = LANES_TO_A_NODE / self.requests.len();
         for (request, hub) in self.requests.iter().zip(&mut hubs) {
-            let site = sites.entry(&node(request).name).or_default();
-            *hub &= site.reducers < most_reducers;
-            site.contributors += usize::from(request.role != MemberRole::Auxiliary);
-            site.reducers += usize::from(*hub);
-            site.bandwidth = site.bandwidth.max(request.bandwidth);
+            let link = links.entry(&node(request).name).or_default();
+            *hub &= link.reducers < most_reducers;
+            link.contributors += usize::from(request.role != MemberRole::Auxiliary);
+            link.reducers += usize::from(*hub);
+            link.bandwidth = link.bandwidth.max(request.bandwidth);
         }
-        let shares = partition::shares(&sites.values().copied().collect::<Vec<_>>());
-        let shares: BTreeMap<_, _> = sites.keys().zip(shares).collect();
+        let by_node = partition::fractions_by_node(&links.values().copied().collect::<Vec<_>>());
+        let by_node: BTreeMap<_, _> = links.keys().zip(by_node).collect();
         for rank in (0..hubs.len()).filter(|&rank| hubs[rank]) {
             let name = &node(self.requests[rank]).name;
-            fractions[rank] = shares[&name] / sites[name].reducers as f64;
+            fractions[rank] = by_node[&name] / links[name].reducers as f64;
         }
         partition::slices(bytes, &fractions)
     }

@@ -15,7 +15,7 @@ use zwerm_proto::{Failure, FailureKind};
 
 use super::LocalServer;
 use super::devices::{cpu_sharers, is_cpu};
-use super::fit::{confine, fit};
+use super::fit::{fit, lower_budget};
 use super::starting::next_message;
 use crate::services::serving::Serving;
 use crate::services::serving::worker::{Worker, WorkerEvent};
@@ -167,7 +167,7 @@ impl LocalServer {
         let state = &mut *self.state.lock();
         if let Some(reservation) = &mut state.reservation {
             let bytes = reservation.bytes(&state.status);
-            confine(&mut reservation.fit, &self.job, bytes);
+            lower_budget(&mut reservation.fit, &self.job, bytes);
         }
     }
 }
