@@ -33,6 +33,9 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// Facts that are larger than this are not gossiped. They spread by heartbeats and reconciliation
 /// instead.
 const MAX_GOSSIP_BYTES: usize = 1 << 20;
+/// How long a gossip message's id is kept, to drop its copies. A busy run sends thousands a minute.
+/// A copy that comes later is passed on once more, and changes nothing, since facts have versions.
+const GOSSIP_ID_LIFETIME: Duration = Duration::from_secs(20);
 const GOSSIP_TOPIC: &str = "zwerm/facts";
 
 /// What the swarm reports to the agent.
@@ -110,9 +113,9 @@ impl Behaviour {
         let gossip = gossipsub::ConfigBuilder::default()
             .validation_mode(gossipsub::ValidationMode::Permissive)
             .validate_messages()
-            // Sequence numbers are 64 random bits. Every id is remembered for a minute, and the
-            // default ones are nine times as long.
+            // Sequence numbers are 64 random bits. The default ids are nine times as long.
             .message_id_fn(|message| message.sequence_number.unwrap_or(0).to_be_bytes().into())
+            .duplicate_cache_time(GOSSIP_ID_LIFETIME)
             .heartbeat_initial_delay(Duration::from_millis(200))
             // Each mesh neighbour costs a copy of every message. Heartbeats repair what is missed.
             .mesh_n_low(3)
