@@ -80,6 +80,8 @@ def braille(pen: ImageDraw.ImageDraw, at: tuple[int, int], dots: int, ink: str) 
 
 
 SHOWN = ["overview", "training", "graph", "serving", "jobs", "heat", "rounds"]
+# For a probe to end, for runs to go on without a frozen node, and for notices to go.
+SETTLE_SECONDS = {"heat": 8, "overview": 4}
 # Each picture, the keys that lead to it from the one before, and words that it has.
 TOUR = [
     (None, "5", "4 members at round 15"),
@@ -117,8 +119,7 @@ def main() -> None:
     def take(name: str | None, keys: str, *words: str) -> None:
         terminal.press(keys)
         terminal.shows(*words, limit=600)
-        # For a probe to end, and for its notice to go.
-        time.sleep(8 if name == "heat" else 0)
+        time.sleep(SETTLE_SECONDS.get(name, 0))
         while terminal.text() and not terminal.bytes.endswith(b"\x1b[?25l"):
             time.sleep(0.005)
         if name in (wanted or SHOWN) or (name and wanted == ["all"]):
