@@ -5,7 +5,6 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, OpenOptions};
-use std::net::TcpListener;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -14,6 +13,7 @@ use std::time::{Duration as StdDuration, Instant};
 use anyhow::{Context as _, Result, bail};
 use rustix::process::{Pid, Signal, kill_process};
 use serde::{Deserialize, Serialize};
+use tokio::net::TcpSocket;
 use zwerm_core::cluster::{Duration, Role, list};
 use zwerm_local::{files, paths};
 use zwerm_proto::{Failure, FailureKind};
@@ -81,8 +81,12 @@ impl LocalCluster {
             None if config.ports.is_empty() => DEFAULT_NODES,
             None => config.ports.len(),
         };
+        // These are held until the agents listen, so that no other cluster picks the same ports.
+        let mut reservations = Vec::new();
         while config.ports.len() < total {
-            config.ports.push(free_port(&config.ports)?);
+            let reservation = reserve_free_port(&config.ports)?;
+            config.ports.push(reservation.local_addr()?.port());
+            reservations.push(reservation);
         }
         let addresses: Vec<_> = config
             .ports
@@ -314,13 +318,36 @@ impl LocalCluster {
     }
 }
 
-/// Picks a free loopback port. It is below the range that the kernel gives to outgoing connections,
-/// so that it is still free when a dead agent is started again.
-fn free_port(taken: &[u16]) -> Result<u16> {
-    let is_free =
-        |port: &u16| !taken.contains(port) && TcpListener::bind(("127.0.0.1", *port)).is_ok();
+/// Reserves a free loopback port. It is below the range that the kernel gives to outgoing
+/// connections, so that it is still free when a dead agent is started again.
+fn reserve_free_port(taken: &[u16]) -> Result<TcpSocket> {
     (0..1_000)
         .map(|_| rand::random_range(10_000..32_000))
-        .find(is_free)
+        .filter(|port| !taken.contains(port))
+        .find_map(|port| reserve_port(port).ok())
         .context("no loopback port is free")
+}
+
+/// Holds a port against other reservations, while an agent can still listen on it.
+fn reserve_port(port: u16) -> std::io::Result<TcpSocket> {
+    let socket = TcpSocket::new_v4()?;
+    // Without SO_REUSEADDR, this fails if any socket has the port. Setting it afterwards admits the
+    // agent's listener, which sets it too.
+    socket.bind(([127, 0, 0, 1], port).into())?;
+    socket.set_reuseaddr(true)?;
+    Ok(socket)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_reserved_port_is_refused_to_another_cluster_but_not_to_its_agent() {
+        let reservation = reserve_free_port(&[]).unwrap();
+        let address = reservation.local_addr().unwrap();
+        let refusal = reserve_port(address.port()).unwrap_err();
+        assert_eq!(refusal.kind(), std::io::ErrorKind::AddrInUse);
+        tokio::net::TcpListener::bind(address).await.unwrap();
+    }
 }
