@@ -55,7 +55,62 @@ pub fn route(
     delay: impl Fn(&NodeName, &NodeName) -> f64,
 ) -> Result<Vec<Hop>, Obstacle> {
     let free = |server: &Server| blocks_in_free_cache(server, need);
-    quickest(servers, need, free, &delay).ok_or_else(|| find_obstacle(servers, need, &delay))
+    let chain = quickest(servers, need, free, &delay)
+        .ok_or_else(|| find_obstacle(servers, need, &delay))?;
+    let hop = |(server, blocks): Leg| Hop {
+        server: server.id.clone(),
+        label: server.label(),
+        blocks,
+        seconds: None,
+    };
+    Ok(without_detours(chain, free).into_iter().map(hop).collect())
+}
+
+/// One hop of a chain that is being planned.
+type Leg<'a> = (&'a Server, Blocks);
+
+/// Merges two hops in a row where one of their servers can compute the blocks of both as quickly.
+/// Such a pair wins only by its measured delays, which one late ping can spoil, and it would depend
+/// on one more server for the whole request.
+fn without_detours(mut chain: Vec<Leg>, fits: impl Fn(&Server) -> usize) -> Vec<Leg> {
+    let mut index = 0;
+    while index + 1 < chain.len() {
+        match merge_with_next(&chain, index, &fits) {
+            Some(merged) => {
+                chain.splice(index..index + 2, [merged]);
+                index = index.saturating_sub(1);
+            }
+            None => index += 1,
+        }
+    }
+    chain
+}
+
+/// The one hop that can replace the hop at `index` and the next, if there is any.
+fn merge_with_next<'a>(
+    chain: &[Leg<'a>],
+    index: usize,
+    fits: impl Fn(&Server) -> usize,
+) -> Option<Leg<'a>> {
+    let (first, first_blocks) = chain[index];
+    let (second, second_blocks) = chain[index + 1];
+    let both = Blocks::at(first_blocks.start, first_blocks.len() + second_blocks.len());
+    let can_take_both = |server: &&Server| {
+        let other_hops = chain[..index].iter().chain(&chain[index + 2..]).copied();
+        server.served_spans().any(|span| span.covers(both))
+            && blocks_on(server, other_hops) + both.len() <= fits(server)
+    };
+    let alone = |server: &Server| hop_seconds(server, both.len());
+    let apart = hop_seconds(first, first_blocks.len()) + hop_seconds(second, second_blocks.len());
+    let able = [first, second].into_iter().filter(can_take_both);
+    let quicker = able.min_by(|a, b| alone(a).total_cmp(&alone(b)))?;
+    (alone(quicker) <= apart).then_some((quicker, both))
+}
+
+/// How many blocks of these hops that server computes.
+fn blocks_on<'a>(server: &Server, hops: impl Iterator<Item = Leg<'a>>) -> usize {
+    let own = hops.filter(|(other, _)| other.id == server.id);
+    own.map(|(_, blocks)| blocks.len()).sum()
 }
 
 /// For how many blocks the request's KV cache fits into `bytes` of that server.
@@ -127,12 +182,12 @@ struct Arrival {
 
 /// Finds the quickest chain by dynamic programming over the blocks. `fits` says for how many blocks
 /// a server has room in its cache.
-fn quickest(
-    servers: &[Server],
+fn quickest<'a>(
+    servers: &'a [Server],
     need: &Need,
     fits: impl Fn(&Server) -> usize,
     delay: &impl Fn(&NodeName, &NodeName) -> f64,
-) -> Option<Vec<Hop>> {
+) -> Option<Vec<Leg<'a>>> {
     let spans = servers
         .iter()
         .flat_map(|s| s.served_spans().map(move |span| (s, span)));
@@ -159,15 +214,12 @@ fn quickest(
             let Some((so_far, before)) = entry else {
                 continue;
             };
-            let handover = HANDOVER + server.speed.network.map_or(0.0, f64::recip);
             // A chain may come back to a server, whose cache must then hold both hops.
             let earlier_hops = hops_backwards(&spans, &arrivals, block, before);
-            let on_this_server = earlier_hops.filter(|(earlier, _)| earlier.id == server.id);
-            let used: usize = on_this_server.map(|(_, blocks)| blocks.len()).sum();
-            let room = fits(server).saturating_sub(used);
+            let room = fits(server).saturating_sub(blocks_on(server, earlier_hops));
             let reach = (span.end.min(need.blocks.end) - block).min(room);
             for length in 1..=reach {
-                let seconds = so_far + handover + length as f64 * block_seconds(server);
+                let seconds = so_far + hop_seconds(server, length);
                 let known = &mut arrivals[block + length][index];
                 if known.is_none_or(|known| seconds < known.seconds) {
                     *known = Some(Arrival {
@@ -181,15 +233,7 @@ fn quickest(
     }
     let end = need.blocks.end;
     let (_, last) = nearest(&arrivals[end], need.to, None)?;
-    let hop = |(server, blocks): (&Server, Blocks)| Hop {
-        server: server.id.clone(),
-        label: server.label(),
-        blocks,
-        seconds: None,
-    };
-    let mut hops: Vec<_> = hops_backwards(&spans, &arrivals, end, last)
-        .map(hop)
-        .collect();
+    let mut hops: Vec<_> = hops_backwards(&spans, &arrivals, end, last).collect();
     hops.reverse();
     Some(hops)
 }
@@ -200,7 +244,7 @@ fn hops_backwards<'a>(
     arrivals: &[Vec<Option<Arrival>>],
     mut end: usize,
     mut last: Option<usize>,
-) -> impl Iterator<Item = (&'a Server, Blocks)> {
+) -> impl Iterator<Item = Leg<'a>> {
     std::iter::from_fn(move || {
         let index = last?;
         let Arrival { since, before, .. } = arrivals[end][index]?;
@@ -209,6 +253,12 @@ fn hops_backwards<'a>(
         last = before;
         Some((spans[index].0, blocks))
     })
+}
+
+/// The expected seconds of one step through that many blocks of a server, and of passing it on.
+fn hop_seconds(server: &Server, blocks: usize) -> f64 {
+    let handover = HANDOVER + server.speed.network.map_or(0.0, f64::recip);
+    handover + blocks as f64 * block_seconds(server)
 }
 
 /// The expected seconds of one step through one block, under the server's present load.

@@ -199,7 +199,17 @@ fn a_former_span_is_kept_until_one_that_stays_serves_it() {
     assert!(!may_release(&own, &[other]));
 }
 
+/// The route from and to `n0`, where the node `far` is a second away from all others.
 fn chain(servers: &[Server], tokens: usize, far: &str) -> Result<String, Obstacle> {
+    let delay = |a: &NodeName, b: &NodeName| f64::from((a.as_str() == far) != (b.as_str() == far));
+    chain_with_delays(servers, tokens, delay)
+}
+
+fn chain_with_delays(
+    servers: &[Server],
+    tokens: usize,
+    delay: impl Fn(&NodeName, &NodeName) -> f64,
+) -> Result<String, Obstacle> {
     let entry = &"n0".parse().unwrap();
     let need = Need {
         blocks: Blocks::at(0, BLOCKS),
@@ -207,7 +217,6 @@ fn chain(servers: &[Server], tokens: usize, far: &str) -> Result<String, Obstacl
         from: entry,
         to: entry,
     };
-    let delay = |a: &NodeName, b: &NodeName| f64::from((a.as_str() == far) != (b.as_str() == far));
     let hops = route(servers, &need, delay)?.into_iter();
     Ok(hops
         .map(|hop| format!("{} {}", hop.label, hop.blocks))
@@ -228,6 +237,28 @@ fn a_route_follows_compute_latency_and_free_cache() {
     assert_eq!(
         chain(&servers, 10, "").unwrap(),
         "n0 0:10, n1 10:20, n2 20:30"
+    );
+}
+
+#[test]
+fn late_pings_do_not_split_a_span_between_two_servers_that_both_hold_it() {
+    let layout = [(0, "0:10"), (1, "10:20"), (2, "10:20"), (3, "20:30")];
+    let mut servers = layout.map(|(node, span)| online(node, span, 1e4));
+    servers[1].speed.compute *= 1.01;
+    let delay = |from: &NodeName, to: &NodeName| match (from.as_str(), to.as_str()) {
+        ("n0", "n1") | ("n2", "n3") => 0.02,
+        _ => 1e-4,
+    };
+    assert_eq!(
+        chain_with_delays(&servers, 10, delay).unwrap(),
+        "n0 0:10, n1 10:20, n3 20:30"
+    );
+
+    // Both are needed when neither has room for the whole span.
+    (servers[1].cache_used, servers[2].cache_used) = (950, 950);
+    assert_eq!(
+        chain_with_delays(&servers, 10, delay).unwrap(),
+        "n0 0:10, n2 10:15, n1 15:20, n3 20:30"
     );
 }
 
