@@ -95,6 +95,18 @@ def test_members_whose_schedules_differ_take_the_same_step(cluster, kind):
     assert members[1].steps == 3, "it has not had to catch up"
 
 
+@pytest.mark.parametrize("kind", [tuple, list])
+def test_members_whose_betas_differ_take_the_same_step(cluster, kind):
+    members = toy_trainers(cluster, 2, inner=adam)
+    own_betas = [kind([0.9, 0.95]), kind([0.5, 0.6])]
+    for member, betas in zip(members, own_betas, strict=True):
+        member.optimizer.param_groups[0]["betas"] = betas
+    together(lambda member: member.train_to(3), members)
+    assert_alike(members)
+    assert [member.steps for member in members] == [3, 3], "neither has had to catch up"
+    assert [m.optimizer.param_groups[0]["betas"] for m in members] == own_betas
+
+
 @pytest.mark.quick
 @pytest.mark.parametrize("mode", ["gradients", "local"])
 def test_an_overflow_skips_the_batch_even_on_all_members(cluster, mode):

@@ -126,7 +126,7 @@ class Schedule:
         for key, scheduler in self._found.items():
             if takes_argument(scheduler.step):
                 # This scheduler needs a metric to step, so the others copy its state.
-                state = hyperparameters.read(scheduler.state_dict())
+                state = hyperparameters.read_scheduler(scheduler.state_dict())
                 entries[key] = {"state": state, "settings": self._settings()}
         return {"position": self.steps, "schedulers": entries}
 
