@@ -226,6 +226,23 @@ def test_ipv6_and_a_host_name_that_comes_to_stand_for_another_address(make_hosts
     assert_averages(hosts, 100_000)
 
 
+def test_an_agent_whose_port_is_taken_on_ipv6_alone_says_so(make_hosts):
+    hosts = make_hosts(nodes=1)
+    hosts.kill(0)
+    hosts.await_exit(0)
+    source = (
+        "import socket\n"
+        f"taken = socket.create_server(('::', {PORT}), family=socket.AF_INET6)\n"
+        "print('listening'); input()"
+    )
+    other_program = hosts.script(0, source, enter=hosts.hosts[0].enter)
+    assert other_program.stdout.readline() == "listening\n"
+    hosts.start_agents()
+    hosts.await_exit(0)
+    log = (hosts.folder / "n0.log").read_text()
+    assert f"cannot listen on [::]:{PORT}: that port is already in use" in log
+
+
 @pytest.mark.parametrize("hidden", [[], [2, 3]])
 def test_an_address_changes_under_a_run(make_hosts, hidden):
     hosts = make_hosts(Natted, hidden=hidden)
