@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -75,6 +76,26 @@ def test_a_script_resumes_with_no_code_of_its_own_even_on_other_nodes(cluster, m
     assert torch.equal(flat(again[0].net), flat(again[1].net))
 
 
+def newest_round(cluster):
+    return max((int(path.name.split("-")[1]) for path in files(cluster)), default=0)
+
+
+def send_all(pids, number):
+    for pid in pids:
+        os.kill(pid, number)
+
+
+def freeze_if_writing(cluster, pids):
+    """Stops the processes if a checkpoint is half written, and says whether it is."""
+    if not files(cluster, pattern=".zwerm-*"):
+        return False
+    send_all(pids, signal.SIGSTOP)
+    if files(cluster, pattern=".zwerm-*"):
+        return True
+    send_all(pids, signal.SIGCONT)
+    return False
+
+
 def test_everything_is_killed_twenty_times_and_the_newest_whole_checkpoint_wins(
     tmp_path,
 ):
@@ -95,18 +116,18 @@ def test_everything_is_killed_twenty_times_and_the_newest_whole_checkpoint_wins(
             assert until(first_rounds) == newest + 1
             if turn == 20:
                 break
+            pids = [*map(cluster.pid, range(3)), *(t.process.pid for t in trainers)]
+            if turn % 2 == 0:
+                until(lambda before=newest: newest_round(cluster) > before)
             await_random_moment(rng, within=0.5)
             if turn % 2:
-                until(lambda: files(cluster, pattern=".zwerm-*"))
-            pids = [*map(cluster.pid, range(3)), *(t.process.pid for t in trainers)]
-            for pid in pids:
-                os.kill(pid, signal.SIGSTOP)
+                until(partial(freeze_if_writing, cluster, pids))
+            send_all(pids, signal.SIGSTOP)
             for node, trainer in enumerate(trainers):
                 cluster.kill(node)
                 trainer.kill()
             in_mid_write += bool(files(cluster, pattern=".zwerm-*"))
-            rounds = (int(path.name.split("-")[1]) for path in files(cluster))
-            newest = max(rounds, default=0)
+            newest = newest_round(cluster)
             cluster.revive()
     assert in_mid_write >= 3
     assert newest >= 10
