@@ -19,6 +19,13 @@ pub fn release(file: &File, range: Range<u64>) {
     }
 }
 
+/// Starts reading a range that is about to be needed.
+pub fn prefetch(file: &File, range: Range<u64>) {
+    if let Some(length) = NonZero::new(range.end.saturating_sub(range.start)) {
+        fadvise(file, range.start, Some(length), Advice::WillNeed).ok();
+    }
+}
+
 /// Call this after appending the range `written` to a file. Offsets below `keep_below` stay cached.
 pub fn write_behind(file: &File, written: Range<u64>, keep_below: u64) {
     let [start, end] = [written.start, written.end].map(|at| at / STRIDE * STRIDE);

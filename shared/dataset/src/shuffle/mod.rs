@@ -99,19 +99,19 @@ impl Shuffle<'_> {
         let mut buffers = vec![0; self.budget.pile_bytes];
         let mut extent = Vec::new();
         let piles = Piles::new(&mut buffers, pile.bits, self.scratch);
-        let mut next = pile.last;
+        let mut extents = self.scratch.reader(&pile.spilled)?;
         extent.extend_from_slice(pile.tail);
         loop {
             for (key, span) in records(&extent) {
                 piles.add(key, &extent[span])?;
             }
             self.control.advance(0)?;
-            let Some(place) = next else {
+            let Some(length) = extents.next_length() else {
                 return piles.spill();
             };
-            extent.resize(place.length(), 0);
-            next = self.scratch.read(place, &mut extent)?;
-            extent.truncate(place.length() - scratch::LINK_BYTES);
+            extent.resize(length, 0);
+            extents.read(&mut extent)?;
+            extent.truncate(length - scratch::LINK_BYTES);
         }
     }
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use parking_lot::Mutex;
 
-use super::scratch::{Extent, LINK_BYTES, Scratch};
+use super::scratch::{Chains, LINK_BYTES, Scratch};
 use crate::error::Result;
 
 /// In a pile, each payload follows its key (a u64) and its length (a u32).
@@ -22,8 +22,8 @@ pub struct Pile<'a> {
     pub bits: u32,
     pub records: u64,
     bytes: u64,
-    /// The latest extent that was spilled, which links to the earlier ones.
-    pub last: Option<Extent>,
+    /// The records that are in scratch.
+    pub spilled: Chains,
     /// The records that are not in scratch.
     pub tail: &'a [u8],
 }
@@ -65,14 +65,14 @@ impl Pile<'_> {
     pub fn load(&self, scratch: &Scratch, into: &mut Vec<u8>) -> Result<()> {
         let length = self.bytes as usize;
         let mut end = self.tail.len();
-        let mut next = self.last;
+        let mut extents = scratch.reader(&self.spilled)?;
         into.reserve_exact((length + LINK_BYTES).saturating_sub(into.len()));
         into.resize(length + LINK_BYTES, 0);
         into[..end].copy_from_slice(self.tail);
-        while let Some(extent) = next {
-            let room = into.get_mut(end..end + extent.length());
-            next = scratch.read(extent, room.ok_or_else(|| scratch.damaged())?)?;
-            end += extent.length() - LINK_BYTES;
+        while let Some(extent_bytes) = extents.next_length() {
+            let room = into.get_mut(end..end + extent_bytes);
+            extents.read(room.ok_or_else(|| scratch.damaged())?)?;
+            end += extent_bytes - LINK_BYTES;
         }
         into.truncate(length);
         (end == length)
@@ -85,7 +85,7 @@ impl PileBuffer<'_> {
     fn flush(&mut self, scratch: &Scratch) -> Result<()> {
         if self.used > 0 {
             let full = &self.buffer[..std::mem::take(&mut self.used)];
-            self.pile.last = Some(scratch.write([full, &[]], self.pile.last)?);
+            scratch.write([full, &[]], &mut self.pile.spilled)?;
         }
         Ok(())
     }
@@ -122,8 +122,7 @@ impl<'a> Piles<'a> {
         buffered.pile.records += 1;
         buffered.pile.bytes += size as u64;
         if size > buffered.buffer.len() {
-            buffered.pile.last = Some(self.scratch.write([&header, payload], buffered.pile.last)?);
-            return Ok(());
+            return (self.scratch).write([&header, payload], &mut buffered.pile.spilled);
         } else if buffered.used + size > buffered.buffer.len() {
             buffered.flush(self.scratch)?;
         }

@@ -1,11 +1,13 @@
 //! The scratch files that a shuffle spills to. They are unlinked, so nothing is left of them
 //! however the job ends.
 //!
-//! Each spilled *extent* ends with a link to its pile's previous one, so memory needs to hold only
-//! each pile's last.
+//! Each spilled *extent* ends with a link to an earlier one of its pile, so memory needs to hold only
+//! the ends of these [`Chains`].
 
+use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, IoSlice, Write};
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
@@ -21,11 +23,26 @@ pub const LINK_BYTES: usize = 16;
 const MAX_FILES: usize = 8;
 /// This much scratch data may stay in the page cache, and need never reach the disk.
 const PAGE_CACHE_BYTES: u64 = 1536 << 20;
+/// A chain reveals its extents one at a time. With this many, the disk has as many reads queued.
+const CHAINS: usize = 8;
 
 /// A spilled range: its offset, its length including the link, and its file's index. A link of
 /// length 0 ends the chain.
 #[derive(Clone, Copy)]
-pub struct Extent(u128);
+struct Extent(u128);
+
+/// One pile's extents, which are dealt in turn to several linked lists.
+#[derive(Clone, Copy, Default)]
+pub struct Chains {
+    /// The latest extent of each list. The first list gets the next extent.
+    heads: [Option<Extent>; CHAINS],
+}
+
+/// Reads the extents of one [`Chains`], in no particular order, and prefetches those that it knows.
+pub struct ExtentReader<'a> {
+    scratch: &'a Scratch,
+    known: VecDeque<Extent>,
+}
 
 pub struct Scratch {
     display_path: PathBuf,
@@ -42,12 +59,42 @@ impl Extent {
         self.0 as u64
     }
 
-    pub fn length(self) -> usize {
+    fn length(self) -> usize {
         (self.0 >> 64) as u32 as usize
     }
 
     fn file(self) -> usize {
         (self.0 >> 96) as usize
+    }
+}
+
+impl ExtentReader<'_> {
+    /// The length of the next extent, including its link, or `None` when all have been read.
+    pub fn next_length(&self) -> Option<usize> {
+        self.known.front().map(|extent| extent.length())
+    }
+
+    /// Reads the next extent into `into`, which must have its length.
+    pub fn read(&mut self, into: &mut [u8]) -> Result<()> {
+        let scratch = self.scratch;
+        let extent = self.known.pop_front().ok_or_else(|| scratch.damaged())?;
+        let file = scratch.file_of(extent)?;
+        (file.read_exact_at(into, extent.offset()))
+            .cannot("read scratch files in", &scratch.display_path)?;
+        page_cache::release(file, scratch.uncached_range(extent));
+        let link = into.last_chunk().ok_or_else(|| scratch.damaged())?;
+        let earlier = Extent(u128::from_le_bytes(*link));
+        if earlier.length() >= LINK_BYTES {
+            self.enqueue(earlier)?;
+        }
+        Ok(())
+    }
+
+    fn enqueue(&mut self, extent: Extent) -> Result<()> {
+        let file = self.scratch.file_of(extent)?;
+        page_cache::prefetch(file, self.scratch.uncached_range(extent));
+        self.known.push_back(extent);
+        Ok(())
     }
 }
 
@@ -65,15 +112,15 @@ impl Scratch {
         self.files.iter().all(|(_, length)| *length.lock() == 0)
     }
 
-    /// Appends `parts` and a link to `previous` to any file that is not busy.
-    pub fn write(&self, parts: [&[u8]; 2], previous: Option<Extent>) -> Result<Extent> {
+    /// Adds `parts` to `chains` as one extent, in any file that is not busy.
+    pub fn write(&self, parts: [&[u8]; 2], chains: &mut Chains) -> Result<()> {
         let mut free = self.files.iter().enumerate();
         let free = free.find_map(|(index, (_, length))| Some((index, length.try_lock()?)));
         let (index, mut end) = free.unwrap_or_else(|| {
             let index = rand::random_range(..self.files.len());
             (index, self.files[index].1.lock())
         });
-        let link = previous.map_or(0, |extent| extent.0).to_le_bytes();
+        let link = chains.heads[0].map_or(0, |extent| extent.0).to_le_bytes();
         let mut slices = [parts[0], parts[1], &link].map(IoSlice::new);
         let mut left = &mut slices[..];
         let length = parts[0].len() + parts[1].len() + LINK_BYTES;
@@ -83,31 +130,40 @@ impl Scratch {
             let written = written.cannot("write scratch files in", &self.display_path)?;
             IoSlice::advance_slices(&mut left, written);
         }
-        let extent = Extent::new(*end, length, index);
+        chains.heads[0] = Some(Extent::new(*end, length, index));
+        chains.heads.rotate_left(1);
         page_cache::write_behind(
             &self.files[index].0,
             *end..*end + length as u64,
             self.cached_bytes_per_file(),
         );
         *end += length as u64;
-        Ok(extent)
+        Ok(())
     }
 
-    /// Reads an extent into `into`, which must have its length. Returns the previous extent.
-    pub fn read(&self, extent: Extent, into: &mut [u8]) -> Result<Option<Extent>> {
-        let file = self.files.get(extent.file());
-        let (file, _) = file.ok_or_else(|| self.damaged())?;
-        (file.read_exact_at(into, extent.offset()))
-            .cannot("read scratch files in", &self.display_path)?;
+    pub fn reader(&self, chains: &Chains) -> Result<ExtentReader<'_>> {
+        let mut reader = ExtentReader {
+            scratch: self,
+            known: VecDeque::new(),
+        };
+        for &head in chains.heads.iter().flatten() {
+            reader.enqueue(head)?;
+        }
+        Ok(reader)
+    }
+
+    fn file_of(&self, extent: Extent) -> Result<&File> {
+        let (file, _) = self
+            .files
+            .get(extent.file())
+            .ok_or_else(|| self.damaged())?;
+        Ok(file)
+    }
+
+    /// The part of an extent that is not kept in the page cache.
+    fn uncached_range(&self, extent: Extent) -> Range<u64> {
         let start = extent.offset();
-        page_cache::release(
-            file,
-            start.max(self.cached_bytes_per_file())..start + into.len() as u64,
-        );
-        let link = Extent(u128::from_le_bytes(
-            *into.last_chunk().ok_or_else(|| self.damaged())?,
-        ));
-        Ok((link.length() >= LINK_BYTES).then_some(link))
+        start.max(self.cached_bytes_per_file())..start + extent.length() as u64
     }
 
     fn cached_bytes_per_file(&self) -> u64 {
