@@ -57,11 +57,13 @@ class Campaign:
         victim = self._rng.choice(NODES) if victim is None else victim
         survivors = [node for node in NODES if node != victim]
         await_random_moment(self._rng, within=2 * usual)
+        # The survivors may have gone on before the call returns.
+        before = time.monotonic()
         repair = self._start_fault(fault, victim, survivors)
         injected = time.monotonic()
 
         def until_without_victim(node):
-            steps = [step for step in self._steps[node] if step["ended"] > injected]
+            steps = [step for step in self._steps[node] if step["ended"] > before]
             for index, step in enumerate(steps):
                 assert "error" not in step, f"n{victim}, {fault}: n{node} got {step}"
                 if f"n{victim}" not in step["members"]:
@@ -80,6 +82,8 @@ class Campaign:
 
     def finish(self):
         self._await_health()
+        for steps in self._steps:
+            until(lambda own=steps: any(s.get("id") == self._healthy for s in own))
         self._check(NODES)
 
     def _start_fault(self, fault, victim, others):

@@ -220,8 +220,8 @@ def test_another_process_steers_the_step(trio, arrays, method):
 def test_an_operator_sees_changes_and_triggers_a_step(cluster, trio, arrays):
     controls = start(trio, require_trigger=True)
     reach(controls, "awaiting_trigger")
-    seen = [(step["id"], step["node"], step["stage"]) for step in cluster.steps()]
-    assert seen == [(c.id, f"n{k}", "awaiting_trigger") for k, c in enumerate(controls)]
+    wanted = [(c.id, f"n{k}", "awaiting_trigger") for k, c in enumerate(controls)]
+    until(lambda: [(s["id"], s["node"], s["stage"]) for s in cluster.steps()] == wanted)
     cluster.zwerm(
         "step", "set", controls[2].id, "--weight", "0", "--scheduled-in", "20s"
     )
@@ -230,7 +230,7 @@ def test_an_operator_sees_changes_and_triggers_a_step(cluster, trio, arrays):
 
     cluster.zwerm("step", "trigger", "--run", cluster.run)
     assert controls[0].triggered
-    assert [step["wait"]["kind"] for step in cluster.steps()] == ["trainer"] * 3
+    until(lambda: [step["wait"]["kind"] for step in cluster.steps()] == ["trainer"] * 3)
     arrays[0][:] = 1
 
     async def results():
@@ -238,7 +238,7 @@ def test_an_operator_sees_changes_and_triggers_a_step(cluster, trio, arrays):
 
     asyncio.run(results())
     assert [array[0] for array in arrays] == [2] * 3
-    assert cluster.steps() == []
+    until(lambda: not cluster.steps())
 
 
 def test_an_operator_cancels_only_on_saying_yes(cluster, trio):

@@ -141,6 +141,7 @@ def test_a_node_behind_nat_is_missed_when_it_dies_and_can_come_back(make_hosts):
     assert average([averagers[k] for k in (0, 1, 3)])[0].members == ["n0", "n1", "n3"]
     until(lambda: [f["nodes"] for f in hosts.findings("node_down", 3)] == [["n2"]])
     hosts.await_exit(2)
+    until(lambda: len(hosts.events("node_down")) >= 3, "all three to miss it")
     hosts.revive()
     assert len(hosts.events("node_down")) == 3
     until(lambda: all(len(hosts.members(via)) == 4 for via in range(4)))

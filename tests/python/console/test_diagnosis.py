@@ -264,7 +264,7 @@ def test_a_healthy_cluster_under_full_load_has_only_notes(own_cluster):
         for _ in polls_throughout(SOON, interval=0.2):
             findings = own_cluster.zwerm("why")["findings"]
             assert {found["severity"] for found in findings} <= {"note"}, findings
-        assert min(member["round"] for member in own_cluster.members().values()) > 5
+        until(lambda: min(m["round"] for m in own_cluster.members().values()) > 5)
         assert own_cluster.zwerm("nodes")["nodes"][0]["readings"]["cpu_percent"] > 90
     finally:
         for burner in burners:

@@ -1,6 +1,7 @@
 """What is broken is not called healthy, and a finding's first action harms nobody."""
 
 import json
+import math
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from signal import SIGCONT, SIGSTOP
@@ -95,9 +96,15 @@ def test_an_optimizer_goes_on_without_an_evicted_member_which_then_catches_up(cl
         cluster.zwerm("evict", "--run", cluster.run, "n2")
         [each.result(LIMIT) for each in waiting]
 
+    # Members give their state only while they step, so n2 sets the last round.
+    last_round = math.inf
+
     def train(member):
-        while optimizers[member].round < 30:
+        nonlocal last_round
+        while optimizers[member].round < last_round:
             step(member)
+            if member == 2 and last_round == math.inf and optimizers[2].round > 1:
+                last_round = optimizers[2].round + 28
 
     toy.together(train, range(3))
     assert toy.flat(nets[2]).equal(toy.flat(nets[0]))

@@ -76,11 +76,17 @@ def test_a_lone_worker_and_the_head_are_restarted_under_a_sampled_answer(cluster
     with Tiny(cluster) as tiny:
         tiny.start("n1")
         ask = ["w1", 1000, "--temperature", 0.3, "--seed", 4]
-        calm, rough = tiny.raw(*ask).ids(), tiny.raw(*ask)
-        rough.take(5)
-        os.kill(head_of(cluster, 0), SIGKILL)
-        assert rough.ids() == calm
-        assert any("its head was lost" in text for text in cluster.events("failover"))
+        calm = tiny.raw(*ask).ids()
+
+        def kill_head():
+            """Checks the tokens. Returns false if the answer ended before the kill."""
+            rough = tiny.raw(*ask)
+            rough.take(5)
+            os.kill(head_of(cluster, 0), SIGKILL)
+            assert rough.ids() == calm
+            return "its head was lost" in str(cluster.events("failover"))
+
+        until(kill_head, "a kill under an answer")
 
         pid, answer = tiny.servers()["n1"]["pid"], tiny.long()
         os.kill(pid, SIGKILL)
@@ -162,16 +168,19 @@ def test_overload_queues_up_to_a_bound_and_then_refuses(tmp_path):
         tiny = Tiny(cluster)
         tiny.start("n0", "--cache", "3500KB")
         url = tiny.do("http", "--node", "n0", "--listen", "127.0.0.1:0")["url"]
+        client = openai.OpenAI(base_url=url, api_key="none", max_retries=0)
+        # A client's first request is slow, and `first` must outlast the second.
+        client.completions.create(model="tiny", prompt="w1", max_tokens=1)
         first = tiny.long(4000)
         queued = [tiny.raw(spell(tiny.PROMPT), 600) for _ in range(2)]
 
         def waits():
             return [str(request["wait"]) for request in tiny.status()["requests"]]
 
-        until(lambda: "its turn in the queue" in waits())
-        assert "room in the cache of n0" in waits()
+        until(
+            lambda: {"its turn in the queue", "room in the cache of n0"} <= {*waits()}
+        )
         assert "overloaded" in tiny.raw("w1", 600).error()
-        client = openai.OpenAI(base_url=url, api_key="none", max_retries=0)
         with pytest.raises(openai.RateLimitError, match="2 requests wait already"):
             client.completions.create(model="tiny", prompt="w1", max_tokens=600)
         tiny.check(first, 4000)

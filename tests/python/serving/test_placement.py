@@ -68,7 +68,7 @@ def test_a_rebalance_under_load_fails_no_request(own_cluster, memory):
     def load():
         count = 0
         while not is_over:
-            tiny.check(tiny.long(200, via=1), 200)
+            tiny.check(tiny.long(200, via=0), 200)
             count += 1
         return count
 

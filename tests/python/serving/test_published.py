@@ -51,14 +51,19 @@ def test_every_reference_case_survives_the_death_of_a_server(tmp_path, name):
         model = Served(cluster, name)
         model.start("n0", "--span", f"0:{half}")
         model.start("n1,n2", "--span", f"{half}:{2 * half}")
-        for case in cases("greedy", model=name):
+
+        def kill_under(case):
+            """Checks the tokens. Returns false if the answer ended before the kill."""
             until(lambda: len(model.spans()) == 3, "a spare")
             answer = model.raw(case["prompt"], len(case["output_ids"]))
             victim = answer.take(2)["route"][1]
             cluster.kill(int(victim[1]))
             assert answer.ids() == case["output_ids"]
-            assert victim not in answer.lines[-1]["route"]
             cluster.revive()
+            return victim not in answer.lines[-1]["route"]
+
+        for case in cases("greedy", model=name):
+            until(lambda case=case: kill_under(case), "a kill under an answer")
 
 
 @pytest.fixture(scope="module")

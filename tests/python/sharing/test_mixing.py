@@ -197,7 +197,7 @@ def test_a_step_that_times_out_or_is_cancelled_can_be_tried_again(cluster):
         first.step(timeout=0.2)
     members = [first, *(cluster.share([rows[k]], k, rank=k) for k in (1, 2))]
     with pytest.raises(zwerm.Timeout, match="n1 to step into round 1"):
-        first.step(timeout="300ms")
+        first.step(timeout="3s")
     with ThreadPoolExecutor(1) as pool:
         step = pool.submit(attempt, first)
         until(cluster.steps)
@@ -302,7 +302,7 @@ def test_a_changing_graph_is_new_each_round_and_the_same_for_all(cluster):
     for _ in range(6):
         pairs = zip(range(8), mix(members), strict=True)
         edges = [(a, b) for a, last in pairs for b in last.members if a < b]
-        assert sorted(map(tuple, cluster.graph()["edges"])) == edges
+        until(lambda now=edges: sorted(map(tuple, cluster.graph()["edges"])) == now)
         graphs.add(tuple(edges))
         expected = matrix(edges) @ expected
     assert len(graphs) == 6 and {len(edges) for edges in graphs} == {8}

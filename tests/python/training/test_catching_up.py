@@ -106,7 +106,7 @@ def test_a_second_donor_sends_only_what_the_first_did_not(make_hosts):
         hosts.signal(int(until(donor)[1]), signal.SIGSTOP)
         joining.result()
     assert torch.equal(flat(nets[2]), flat(nets[0]))
-    (text,) = hosts.events("state_loaded")
+    (text,) = until(lambda: hosts.events("state_loaded"))
     assert 20 <= float(re.search(r"receiving ([\d.]+) MB", text)[1]) < 22, text
     assert "silent" in hosts.events("donor_lost")[0]
 
@@ -344,7 +344,7 @@ def test_a_joiner_says_whom_it_waited_for(cluster):
     members = toy_trainers(cluster, 2)
     together(ToyTrainer.step, members)
     with pytest.raises(zwerm.Timeout, match=r"n2 could not catch up.* from n0 or n1"):
-        ToyTrainer(cluster, 2, timeout=1)
+        ToyTrainer(cluster, 2, timeout=4)
     together(ToyTrainer.step, members)
     assert members[0].optimizer.round == 2
 

@@ -164,7 +164,8 @@ def test_a_damaged_checkpoint_is_passed_over_for_its_copy_and_made_again(own_clu
     sound = path.read_bytes()
     path.write_bytes(bytes([sound[0] ^ 1]) + sound[1:])
     assert torch.equal(flat(ToyTrainer(own_cluster, 0, net=model(5)).net), weights)
-    assert "does not match its hash" in own_cluster.events("checkpoint_failed")[0]
+    failures = until(lambda: own_cluster.events("checkpoint_failed"))
+    assert "does not match its hash" in failures[0]
     until(lambda: len(files(own_cluster)) >= 2)
     assert all(copy.read_bytes() == sound for copy in files(own_cluster))
 

@@ -95,9 +95,11 @@ def test_a_bad_contribution_changes_nothing_and_all_name_its_member(
         members, reached = run_with(cluster, count, spoil, **options)
     assert named(warned) == ["n0"] * count
     assert torch.equal(reached, expected)
-    assert any(
-        cluster.run in text and "of n0" in text and re.search(reason, text)
-        for text in cluster.events("contribution_left_out")
+    until(
+        lambda: any(
+            cluster.run in text and "of n0" in text and re.search(reason, text)
+            for text in cluster.events("contribution_left_out")
+        )
     )
     until(
         lambda: (

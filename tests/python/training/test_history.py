@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import zwerm
 from averaging.steps import average
-from harness import until
+from harness import LIMIT, until
 from training.toy import (
     Background,
     ToyTrainer,
@@ -63,6 +63,13 @@ def history_of_another_run(cluster, rounds):
     return saved
 
 
+@pytest.fixture
+def patient_donors(monkeypatch):
+    """The members wait for a joiner's download, and so cannot finish before it asks."""
+    monkeypatch.setattr("zwerm._training.state_fetch._QUICK_DOWNLOAD_SECONDS", LIMIT)
+
+
+@pytest.mark.usefixtures("patient_donors")
 @pytest.mark.parametrize("quorum", ["majority", "any"])
 @pytest.mark.parametrize("has_identity", [True, False])
 def test_a_checkpoint_of_another_run_is_refused(cluster, quorum, has_identity):
@@ -116,6 +123,7 @@ def test_a_restart_waits_for_the_member_that_has_the_newest_checkpoint(
     assert_alike(members)
 
 
+@pytest.mark.usefixtures("patient_donors")
 def test_a_newer_checkpoint_that_comes_too_late_is_refused_or_set_aside(cluster):
     saved, _ = checkpoints_at(cluster, [10, 10, 30])
     # The wait for n2 is half of what their timeout leaves.
@@ -199,9 +207,14 @@ def test_the_side_that_waits_can_be_released_and_the_other_is_then_set_aside(
         assert "set aside" in hosts.text(*evict, status=2)
         hosts.zwerm(*evict, "--yes")
         training.round_of(members[:1])
-        hosts.heal()
+
+        def heal_and_train():
+            hosts.heal()
+            return training.round_of(members)
+
+        # The warning may come before the last link is open again.
         with pytest.warns(RuntimeWarning, match="set aside"):
-            since = training.round_of(members)
+            since = heal_and_train()
         until(lambda: hosts.findings("state_set_aside"))
     assert all(
         torch.equal(m.rounds[since][1], members[0].rounds[since][1]) for m in members

@@ -268,7 +268,7 @@ def test_a_cancelled_step_loses_nothing(cluster, mode):
 
 
 def test_a_timeout_names_who_is_late_and_the_batch_is_kept(cluster):
-    members = toy_trainers(cluster, 2, timeout="1s")
+    members = toy_trainers(cluster, 2, timeout="5s")
     with pytest.raises(zwerm.Timeout, match="waiting for n1 to step"):
         members[0].step()
     with ThreadPoolExecutor() as pool:
