@@ -1,4 +1,4 @@
-"""Real clusters for the tests, and the order in which workers take the test files."""
+"""Real clusters for the tests, the order of the test files, and the report's end."""
 
 import os
 from contextlib import ExitStack
@@ -102,3 +102,13 @@ def pytest_collection_modifyitems(items):
     items.sort(key=priority)
     for item in items:
         item.add_marker(pytest.mark.xdist_group(group_of(item)))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_terminal_summary(terminalreporter):
+    """Repeats the first failure at the end, since a long log is often cut to that."""
+    yield
+    for report in terminalreporter.stats.get("failed", [])[:1]:
+        terminalreporter.section(f"the first failure: {report.nodeid}")
+        terminalreporter.write_line(report.longreprtext)
+        terminalreporter.write_line(report.capstderr)

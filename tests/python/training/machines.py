@@ -24,7 +24,9 @@ class Machine:
             print(json.dumps(order), file=rank.stdin, flush=True)
 
     def outcome(self):
-        first, *others = (json.loads(rank.stdout.readline()) for rank in self._ranks)
+        lines = [rank.stdout.readline() for rank in self._ranks]
+        assert all(lines), "a rank has crashed or hung: its stack is in stderr"
+        first, *others = map(json.loads, lines)
         assert all(other == first for other in others)
         return first
 

@@ -3,10 +3,12 @@
 ranked_trainer.py KIND STORE SEED BACKEND DEVICE RANKS RANK
 """
 
+import faulthandler
 import hashlib
 import json
 import os
 import sys
+import traceback
 from contextlib import contextmanager
 from functools import partial
 
@@ -16,6 +18,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import zwerm
+from harness import LIMIT
 from training.toy import adam, backward, batch, checksum, model, normed, sgd
 
 KIND, STORE, _, BACKEND, DEVICE = sys.argv[1:6]
@@ -114,7 +117,11 @@ def train(run, inner, rounds, options):
 
 
 for line in sys.stdin:
+    # A rank that is stuck in a collective would wait for half an hour, in silence.
+    faulthandler.dump_traceback_later(3 * LIMIT, exit=True)
     try:
         print(json.dumps(train(*json.loads(line))))
     except zwerm.Error as error:
+        traceback.print_exc()
         print(json.dumps({"error": type(error).__name__}))
+    faulthandler.cancel_dump_traceback_later()
