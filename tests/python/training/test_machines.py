@@ -76,10 +76,11 @@ def test_all_ranks_catch_up_and_can_be_donors(lab, mode, first):
     one, other = machines[first], machines[1 - first]
     plain = ToyTrainer(cluster, 0, adam, min_members=1, **mode)
     said = digests(plain)
-    with Background([plain]) as training:
-        training.round_of([plain])
-        one.start("adam", 100, min_members=2, **mode)
-        training.round_of([plain], ["n0", f"n{1 + first}"])
+    plain.train_to(1)
+    one.start("adam", 20, min_members=2, **mode)
+    # The plain member leaves after one round together, so the other joiners find `one`.
+    until(lambda: plain.step() or plain.optimizer.members == ["n0", f"n{1 + first}"])
+    plain.optimizer.close(wait=False)
     until(lambda: len(cluster.members()) == 1)
     other.start("adam", 5, min_members=2, **mode)
     joined = other.outcome()
