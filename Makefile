@@ -10,13 +10,22 @@ MINUTES ?= 30
 JOBS ?= 3
 
 PREFIX ?= $(if $(filter 0,$(shell id -u)),/usr/local,$(HOME)/.local)
-RELEASE := zwerm-$(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)-$(shell uname -m)
+ARCH := $(shell uname -m)
+RELEASE := zwerm-$(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)-$(ARCH)
+PROGRAMS := zwerm zwermd zwerm-torch
 FUZZ ?= 30
+
+# The oldest libraries that the programs of `make dist` run on: those of Debian 10 and RHEL 8.
+GLIBC := 2.28
+FLOORS := GLIBC_$(GLIBC) GLIBCXX_3.4.25 CXXABI_1.3.11 GCC_7.0.0
+TRIPLE := $(ARCH)-unknown-linux-gnu
+PORTABLE := $(TARGET)/$(TRIPLE)/release
 
 # An environment is named for its requirements, so changing them makes a new one.
 environment = $(CACHE)/python-$(1)-$(shell cksum < tests/requirements/$(1).txt | cut -d' ' -f1)
 DEV := $(call environment,dev)
 HIVEMIND := $(call environment,hivemind)
+DIST := $(call environment,dist)
 
 # The CUDA build where there is an NVIDIA driver. `make build TORCH=cuda` takes it anywhere.
 TORCH ?= $(if $(wildcard /proc/driver/nvidia/version /usr/lib/wsl/lib/libcuda.so.1),cuda,cpu)
@@ -37,8 +46,8 @@ PYTEST := ZWERM_TEST_PROGRAMS=$(TARGET)/debug $(DEV)/bin/pytest tests/python \
 
 need = command -v $(1) >/dev/null || { echo "error: $(1) is missing: $(2)" >&2; exit 1; }
 
-.PHONY: demo build install dist check-install test test-quick test-rust test-python lint format sim \
-    fuzz bench gpu-check faults soak screenshot rust python libtorch
+.PHONY: demo build portable install dist check-install test test-quick test-rust test-python lint \
+    format sim fuzz bench gpu-check faults soak screenshot rust python libtorch
 
 demo: build
 	@$(TARGET)/release/zwerm demo
@@ -46,32 +55,47 @@ demo: build
 build: rust libtorch
 	cargo build --locked --release --workspace
 
-install: ROOT = $(DESTDIR)$(PREFIX)
-install: build
-	install -D -t "$(ROOT)/bin" $(addprefix $(TARGET)/release/,zwerm zwermd zwerm-torch)
-	install -D -m 644 -t "$(ROOT)/share/zwerm" LICENSE $(addprefix assets/,agent.toml zwermd.service zwerm.sbatch)
-	install -D -m 644 -t "$(ROOT)/share/zwerm/examples" agent/python/examples/*.py
-	cd "$(ROOT)/share" && \
-	mkdir -p man/man1 bash-completion/completions zsh/site-functions fish/vendor_completions.d && \
-	../bin/zwerm man man/man1 && ../bin/zwermd man > man/man1/zwermd.1 && \
-	for program in zwerm zwermd; do \
-	    ../bin/$$program completions bash > bash-completion/completions/$$program && \
-	    ../bin/$$program completions zsh > zsh/site-functions/_$$program && \
-	    ../bin/$$program completions fish > fish/vendor_completions.d/$$program.fish || exit; \
-	done
+# Zig compiles the C and links. The worker's C++ is left to GCC: see agent/torch/build.rs.
+portable: rust libtorch $(DIST)/ready
+	@$(call need,readelf,install binutils)
+	PATH="$(DIST)/bin:$$PATH" ZWERM_PORTABLE=1 CXX_$(subst -,_,$(TRIPLE))=c++ CXXSTDLIB= \
+	    cargo-zigbuild zigbuild --locked --release --target $(TRIPLE).$(GLIBC) $(addprefix -p ,$(PROGRAMS))
+	$(DIST)/bin/python packaging/floors.py $(addprefix $(PORTABLE)/,$(PROGRAMS)) --floors $(FLOORS)
 
-# The wheel is built from a copy, since setuptools writes beside its source.
-dist: libtorch
+# Installs the programs of the folder $(1) under $(2), with their manuals and samples.
+define install-tree
+install -D -t "$(2)/bin" $(addprefix $(1)/,$(PROGRAMS))
+install -D -m 644 -t "$(2)/share/zwerm" LICENSE $(addprefix assets/,agent.toml zwermd.service zwerm.sbatch)
+install -D -m 644 -t "$(2)/share/zwerm/examples" agent/python/examples/*.py
+cd "$(2)/share" && \
+mkdir -p man/man1 bash-completion/completions zsh/site-functions fish/vendor_completions.d && \
+../bin/zwerm man man/man1 && ../bin/zwermd man > man/man1/zwermd.1 && \
+for program in zwerm zwermd; do \
+    ../bin/$$program completions bash > bash-completion/completions/$$program && \
+    ../bin/$$program completions zsh > zsh/site-functions/_$$program && \
+    ../bin/$$program completions fish > fish/vendor_completions.d/$$program.fish || exit; \
+done
+endef
+
+install: build
+	$(call install-tree,$(TARGET)/release,$(DESTDIR)$(PREFIX))
+
+# The tarball has the programs in bin, so its wheel is the pure one. That is built from a copy,
+# since setuptools writes beside its source.
+dist: TREE := $(TARGET)/dist/$(RELEASE)
+dist: portable
 	rm -rf $(TARGET)/dist
-	$(MAKE) install DESTDIR= PREFIX=$(TARGET)/dist/$(RELEASE)
+	$(call install-tree,$(PORTABLE),$(TREE))
 	cp -r agent/python $(TARGET)/dist/python
-	$(TORCH_CACHE)/bin/pip wheel --quiet --no-deps -w $(TARGET)/dist/$(RELEASE)/share/zwerm $(TARGET)/dist/python
+	$(DIST)/bin/pip wheel --quiet --no-deps -w $(TREE)/share/zwerm $(TARGET)/dist/python
+	$(DIST)/bin/python packaging/platform_wheel.py $(TREE)/share/zwerm/zwerm-*.whl $(TREE)/bin/* \
+	    --platform manylinux_$(subst .,_,$(GLIBC))_$(ARCH) --out $(TARGET)/dist
 	cd $(TARGET)/dist && tar --owner 0 --group 0 -czf $(RELEASE).tar.gz $(RELEASE) && rm -r $(RELEASE) python
-	@echo "wrote $(TARGET)/dist/$(RELEASE).tar.gz"
+	@printf 'wrote %s\n' $(TARGET)/dist/*
 
 check-install: dist
 	@$(call need,unshare,install util-linux)
-	for source in $(TARGET)/dist/$(RELEASE).tar.gz $(CURDIR); do \
+	for source in $(TARGET)/dist/zwerm-*.whl $(TARGET)/dist/$(RELEASE).tar.gz $(CURDIR); do \
 	    CARGO_TARGET_DIR=$(TARGET)/from-git unshare --map-root-user --mount \
 	        tests/install/check.sh $$source $(CURDIR) $(CACHE) || exit; \
 	done
@@ -97,7 +121,7 @@ lint: rust $(DEV)/ready
 	cargo clippy --locked --workspace --all-targets --features zwerm-torch/lint-only -- --deny warnings
 	$(DEV)/bin/ruff check --no-cache
 	$(DEV)/bin/ruff format --no-cache --check
-	$(DEV)/bin/mypy --strict --cache-dir $(CACHE)/mypy agent/python/zwerm tests/gpu-check tests/lint
+	$(DEV)/bin/mypy --strict --cache-dir $(CACHE)/mypy agent/python/zwerm tests/gpu-check tests/lint packaging
 	$(DEV)/bin/python tests/lint/imports.py $(wildcard agent/*/src shared/*/src) console/src tests/src agent/python/zwerm
 
 format: rust $(DEV)/ready
@@ -162,7 +186,8 @@ python:
 
 $(DEV)/ready: REQUIREMENTS := tests/requirements/dev.txt
 $(HIVEMIND)/ready: REQUIREMENTS := tests/requirements/hivemind.txt
-$(DEV)/ready $(HIVEMIND)/ready: | python
+$(DIST)/ready: REQUIREMENTS := tests/requirements/dist.txt
+$(DEV)/ready $(HIVEMIND)/ready $(DIST)/ready: | python
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/pip install --quiet --no-compile --requirement $(REQUIREMENTS)
 	touch $@

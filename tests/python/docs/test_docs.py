@@ -27,7 +27,7 @@ NOT_RUN = {
     "make test": "this test is part of it",
     "make test-quick": "its tests are part of `make test`",
     "make lint": "CI runs it beside the tests",
-    "make install": "it writes outside the checkout; make check-install runs it",
+    "make install": "it writes outside the checkout; make dist shares its recipe",
     "make bench": "it takes 30 minutes",
     "make gpu-check": "it needs a release build; test_gpu_check.py packs the check",
     "pip install ./agent/python": "it would change the tests' environment",
