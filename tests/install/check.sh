@@ -1,13 +1,14 @@
 #!/bin/sh
-# Installs as a new user would, from a tarball or from a repository's last commit, into an empty
+# Installs as a new user would, from a wheel, a tarball or a repository's last commit, into an empty
 # home. It then hides the folders named, and runs the demo and an example. It needs a mount
 # namespace of its own.
 #
-#     check.sh TARBALL|REPOSITORY HIDDEN...
+#     check.sh WHEEL|TARBALL|REPOSITORY HIDDEN...
 set -eu
 place=$(mktemp -d)
 trap 'zwerm local down --dir "$place/lab" >/dev/null 2>&1; rm -rf "$place"' EXIT
 source=$1
+examples=$(realpath "$(dirname "$0")/../../agent/python/examples")
 shift
 cd "$place"
 for config in "$HOME/.config/pip/pip.conf" "$HOME/.pip/pip.conf"; do
@@ -26,6 +27,15 @@ if [ -d "$source" ]; then
     pip install --quiet "git+$url#subdirectory=agent/python"
     cp repository/agent/python/examples/digits.py .
     rm -rf repository
+elif [ "${source%.whl}" != "$source" ]; then
+    pip install --quiet "$source"
+    # The programs themselves, and not scripts that start them.
+    for program in zwerm zwermd zwerm-torch; do
+        test -x "venv/bin/$program"
+        readelf --file-header "venv/bin/$program" >/dev/null
+    done
+    zwermd fetch-libtorch cpu
+    cp "$examples/digits.py" .
 else
     tar -xzf "$source" --strip-components 1
     test -s share/man/man1/zwermd.1
