@@ -11,6 +11,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration as StdDuration, Instant};
 
 use anyhow::{Context as _, Result, bail};
+use futures::future::join_all;
 use rustix::process::{Pid, Signal, kill_process};
 use serde::{Deserialize, Serialize};
 use tokio::net::TcpSocket;
@@ -20,7 +21,7 @@ use zwerm_proto::{Failure, FailureKind};
 
 use crate::client::{Access, Connection, Context, Session, Subscription};
 
-const CONFIG_FILE: &str = "local.json";
+pub const CONFIG_FILE: &str = "local.json";
 const DEFAULT_NODES: usize = 4;
 const START_LIMIT: StdDuration = StdDuration::from_secs(60);
 const STOP_LIMIT: StdDuration = StdDuration::from_secs(8);
@@ -121,7 +122,7 @@ impl LocalCluster {
         Ok((total, started.into_values().collect()))
     }
 
-    /// Stops the agents with SIGTERM, or failing that SIGKILL. Returns how many were running.
+    /// Stops the agents with SIGTERM, or failing that SIGKILL, and then their tasks. Returns how many were running.
     pub async fn down(&self) -> Result<usize> {
         let config = self
             .read_config()?
@@ -147,7 +148,36 @@ impl LocalCluster {
                 list(running().map(Pid::as_raw_nonzero))
             );
         }
+        self.stop_tasks().await?;
         Ok(stopped)
+    }
+
+    /// The state folders of the nodes that have had a task.
+    pub fn folders_with_tasks(&self) -> Result<Vec<PathBuf>> {
+        let nodes = self.read_config()?.unwrap_or_default().ports.len();
+        let folders = (0..nodes).map(|node| self.state_dir(node));
+        Ok(folders
+            .filter(|folder| folder.join(paths::TASKS).exists())
+            .collect())
+    }
+
+    /// Stops the tasks, which outlive their agents.
+    async fn stop_tasks(&self) -> Result<()> {
+        let stop = async |folder: PathBuf| {
+            let mut command = tokio::process::Command::new(agent_program()?);
+            let output = command.arg("stop-tasks").arg(&folder).output().await?;
+            let said = String::from_utf8_lossy(&output.stderr);
+            anyhow::ensure!(
+                output.status.success(),
+                "cannot stop the tasks of {}: {said}",
+                folder.display()
+            );
+            Ok(())
+        };
+        join_all(self.folders_with_tasks()?.into_iter().map(stop))
+            .await
+            .into_iter()
+            .collect()
     }
 
     /// Sends an agent SIGKILL. Returns whether it was running.
@@ -217,8 +247,7 @@ impl LocalCluster {
         Ok(invitation.to_token())
     }
 
-    /// The command that starts one agent: the `zwermd` beside this program, or else the one on the
-    /// PATH.
+    /// The command that starts one agent.
     fn agent_command(&self, node: usize, address: &str, settings: &[String]) -> Result<Command> {
         let state_dir = self.state_dir(node);
         fs::create_dir_all(&state_dir)?;
@@ -226,18 +255,14 @@ impl LocalCluster {
             .create(true)
             .append(true)
             .open(self.log_path(node))?;
-        let beside = std::env::current_exe()?.with_file_name("zwermd");
-        let mut command = Command::new(if beside.exists() {
-            beside
-        } else {
-            "zwermd".into()
-        });
+        let mut command = Command::new(agent_program()?);
         let roots = toml::Value::from(vec![self.dir.join("data").to_string_lossy().into_owned()]);
         command
             .args(["--config", "/dev/null"])
             .args(["--name", &format!("n{node}")])
             .args(["--listen", address])
             .args(["--set", &format!("data.roots={roots}")])
+            .args(["--set", "tasks.enabled=true"])
             .arg("--state-dir")
             .arg(state_dir)
             .args(settings.iter().flat_map(|setting| ["--set", setting]))
@@ -316,6 +341,16 @@ impl LocalCluster {
         kind.because(format!("n{node} did not start: {error}"))
             .hint(hint.map_or(format!("see {}", path.display()), str::to_owned))
     }
+}
+
+/// The `zwermd` beside this program, or else the one on the PATH.
+fn agent_program() -> Result<PathBuf> {
+    let beside = std::env::current_exe()?.with_file_name("zwermd");
+    Ok(if beside.exists() {
+        beside
+    } else {
+        "zwermd".into()
+    })
 }
 
 /// Reserves a free loopback port. It is below the range that the kernel gives to outgoing

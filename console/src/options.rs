@@ -135,7 +135,8 @@ impl GlobalOptions {
         }
         let failure =
             FailureKind::Unreachable.because("there is no context, and no agent on this machine");
-        let hint = "give --context FILE, make one with `zwerm cluster init`, or try `zwerm demo`";
+        let hint =
+            "give --context FILE, make a cluster with `zwerm up HOST...`, or try `zwerm demo`";
         Err(failure.hint(hint).into())
     }
 }

@@ -1,7 +1,8 @@
 """Times zwerm, Gloo and hivemind in one run, and holds the ratios to their targets.
 
     run.py HIVEMIND_PYTHON [loopback] [local] [links] [nat] [churn] [training]
-                           [sharing] [serving] [data] [store] [console] [scale]
+                           [sharing] [serving] [data] [store] [console]
+                           [launching] [scale]
 
 With no part named, all are run. The exit status is 1 if a target is missed.
 """
@@ -20,6 +21,7 @@ from typing import Any
 import checkpoints
 import console_cost
 import data_speed
+import launching
 import outer_step
 import scale
 import serving_speed
@@ -296,6 +298,7 @@ def main() -> int:
         "data": datasets,
         "store": measure_store,
         "console": console_cost.measure,
+        "launching": launching.measure,
         "scale": scale.measure,
     }
     if unknown := set(sys.argv[2:]) - set(parts):

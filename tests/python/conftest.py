@@ -59,6 +59,8 @@ LONG = [
     "heavy",
     "attach.test_attach",
     "docs.test_docs",
+    "tasks.test_trainers",
+    "tasks.test_hosts",
     "console.test_diagnosis",
     "cluster.test_networks",
     "averaging.test_partitions",
@@ -78,6 +80,7 @@ LONG = [
     "serving.test_limits",
     "serving.test_placement",
     "sharing.test_faults",
+    "tasks.test_supervision",
 ]
 """These groups start first, so that no worker is left with a long one at the end."""
 

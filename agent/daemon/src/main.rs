@@ -2,11 +2,12 @@
 //!
 //! This file reads the flags and the settings, and calls `agent::run`. The layers, from the bottom
 //! up, are `node` (this machine), `cluster` (the other nodes), `services` (the work) and `api`
-//! (incoming requests).
+//! (incoming requests). `host` installs an agent for `zwerm up`.
 
 mod agent;
 mod api;
 mod cluster;
+mod host;
 mod node;
 mod services;
 
@@ -14,12 +15,15 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use anyhow::bail;
 use clap::{CommandFactory, Parser, Subcommand};
-use zwerm_core::cluster::redact;
+use zwerm_core::cluster::{count, redact};
+use zwerm_local::paths;
 use zwerm_proto::Failure;
 
 use crate::node::settings::Settings;
-use crate::node::supervisor::libtorch;
+use crate::node::state::StateDir;
+use crate::node::supervisor::{keeper, libtorch};
 
 /// The zwerm agent. Run one on each node.
 ///
@@ -67,6 +71,17 @@ enum Tool {
         /// [default: cuda if there is an NVIDIA driver]
         build: Option<libtorch::Build>,
     },
+    /// Stop the tasks that a stopped agent has left running
+    StopTasks {
+        #[arg(value_name = "STATE_DIR")]
+        state_dir: PathBuf,
+    },
+    /// Install and run an agent for `zwerm up`
+    #[command(subcommand, hide = true)]
+    Host(host::Command),
+    /// Keep one process of a task; only an agent runs this
+    #[command(hide = true)]
+    Keep { folder: PathBuf },
     /// Print the completions for a shell
     Completions { shell: clap_complete::Shell },
     /// Print the man page
@@ -104,6 +119,21 @@ fn run_tool(tool: Tool) -> anyhow::Result<()> {
             let folder = libtorch::fetch(build.unwrap_or_else(libtorch::Build::for_this_machine))?;
             writeln!(text, "{}", folder.display())?;
         }
+        Tool::StopTasks { state_dir } => {
+            if !state_dir.join(paths::LOCK).exists() {
+                bail!(Failure::usage(format!(
+                    "{} is no state folder",
+                    state_dir.display()
+                )));
+            }
+            let is_shared = false;
+            let stopped = services::tasks::stop_all(
+                &StateDir::lock(&std::path::absolute(state_dir)?, is_shared)?.into(),
+            )?;
+            writeln!(text, "stopped {}", count(stopped, "task"))?;
+        }
+        Tool::Host(command) => return command.run(),
+        Tool::Keep { folder } => return keeper::run(&folder),
         Tool::Completions { shell } => {
             clap_complete::generate(shell, &mut Flags::command(), "zwermd", &mut text)
         }

@@ -4,6 +4,7 @@ Each converter returns the value to use, or raises ``InvalidArgument``. Its ``na
 the argument's name, for the error message.
 """
 
+import os
 import math
 import operator
 import re
@@ -15,6 +16,15 @@ from zwerm.errors import InvalidArgument
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _MAX_VERTICES = 1024
 _TIME = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(ms|s|min|m|h|d)\s*")
+
+
+def run_name(run: str | None) -> str:
+    """Returns ``run``, or else the name of the task that launched this process."""
+    if run is None and (run := os.environ.get("ZWERM_RUN")) is None:
+        raise InvalidArgument(
+            "the run has no name", 'give run="NAME", or start it with `zwerm launch`'
+        )
+    return run
 
 
 def check_names(run: Any, codec: Any, bandwidth: Any) -> None:

@@ -43,11 +43,20 @@ def _close(connected: socket.socket) -> None:
 
 def _detach_and_close(connected: socket.socket) -> None:
     """Closes a member's socket, and detaches cleanly unless the script is failing."""
-    if not (_failure.is_script_failing() or _failure.is_block_failing()):
+    is_failing = _failure.is_script_failing() or _failure.is_block_failing()
+    if request := _last_request(is_failing):
         with suppress(OSError):
             connected.setblocking(False)
-            connected.send(_frame({"type": "detach"}), socket.MSG_NOSIGNAL)
+            connected.send(_frame(request), socket.MSG_NOSIGNAL)
     _close(connected)
+
+
+def _last_request(is_failing: bool) -> Message | None:
+    """Returns what a member says as it leaves. One that fails does not detach."""
+    if not is_failing:
+        return {"type": "detach"}
+    exception = _failure.describe()
+    return {"type": "raised", "exception": exception} if exception else None
 
 
 def _close_inherited() -> None:
@@ -146,8 +155,8 @@ class Connection:
 
     def detach(self) -> None:
         """Takes this connection's member out of its run, and closes the connection."""
-        if not _failure.is_block_failing():
-            self.post({"type": "detach"})
+        if request := _last_request(_failure.is_block_failing()):
+            self.post(request)
         self.shut_down()
 
     def shut_down(self) -> None:

@@ -6,6 +6,7 @@ block, and ``is_script_failing`` checks the process.
 """
 
 import functools
+import os
 import signal
 import sys
 import threading
@@ -18,6 +19,9 @@ _current_block = threading.local()
 """Per thread: ``error`` is the exception that ends the ``with`` block being left."""
 _has_exited_with_failure = False
 _has_exited_on_signal = False
+_exit_cause: str | None = None
+"""The exception that was being handled at ``sys.exit``, or the message given to it."""
+_MAX_DESCRIPTION = 4000
 
 
 def _is_failure(error: object) -> bool:
@@ -64,6 +68,35 @@ def is_script_failing() -> bool:
     return (has_failed or _has_exited_with_failure) and not hasattr(sys, "ps1")
 
 
+def describe() -> str | None:
+    """Returns the exception that ends the block or the script, in one line."""
+    for error in (
+        getattr(_current_block, "error", None),
+        None if hasattr(sys, "ps1") else getattr(sys, "last_value", None),
+    ):
+        if isinstance(error, Exception):
+            return _one_line(error)
+    return _exit_cause
+
+
+def _one_line(error: BaseException) -> str:
+    """Returns such as ``KeyError: 'text', in collate (data.py:12)``."""
+    text = "".join(traceback.format_exception_only(error)).strip()[:_MAX_DESCRIPTION]
+    places = [
+        (frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)
+    ]
+    libraries = ("/lib/python3", "-packages/", os.path.dirname(__file__))
+    own = [
+        (code, line)
+        for code, line in places
+        if not any(mark in code.co_filename for mark in libraries)
+    ]
+    for code, line in (own or places)[-1:]:
+        text += f", in {code.co_name} ({os.path.basename(code.co_filename)}:{line})"
+    # JSON between programs cannot carry a lone surrogate.
+    return text.encode(errors="backslashreplace").decode()
+
+
 def _is_in_signal_handler() -> bool:
     handlers = map(signal.getsignal, signal.valid_signals())
     codes = {getattr(handler, "__code__", None) for handler in handlers}
@@ -77,10 +110,13 @@ def watch_exit_status() -> None:
 
     @functools.wraps(original)
     def record_and_exit(status: Any = None, /) -> NoReturn:
-        global _has_exited_with_failure, _has_exited_on_signal
+        global _has_exited_with_failure, _has_exited_on_signal, _exit_cause
         if threading.current_thread() is threading.main_thread():
             _has_exited_with_failure = _is_failure(SystemExit(status))
             _has_exited_on_signal = _is_in_signal_handler()
+            message = SystemExit(status) if isinstance(status, str) else None
+            cause = sys.exc_info()[1] or message
+            _exit_cause = _one_line(cause) if cause and status else None
         original(status)
 
     sys.exit = record_and_exit

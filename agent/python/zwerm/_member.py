@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 from zwerm._buffers import AveragingBuffers
 from zwerm._connection import Agent, AgentGone, Connection, Message
+from zwerm._inspection import offer_stacks
 from zwerm._reattach import keep_attached
 from zwerm.errors import Error
 
@@ -47,6 +48,7 @@ class Member:
         self._attaching = threading.Lock()
         self._attach({})
         keep_attached(self)
+        offer_stacks(path, self)
 
     def has_lost_agent(self) -> bool:
         return self._member_connection.has_hung_up()

@@ -46,7 +46,7 @@ class Averager:
     def __init__(
         self,
         tensors: Any,
-        run: str,
+        run: str | None = None,
         target_group_size: int | None = None,
         min_group_size: int = 2,
         codec: str = "none",
@@ -60,6 +60,7 @@ class Averager:
             target_group_size = _arguments.positive_int(
                 "target_group_size", target_group_size
             )
+        run = _arguments.run_name(run)
         _arguments.check_names(run, codec, bandwidth)
         if auxiliary and (client or tensors is not None):
             raise InvalidArgument(

@@ -14,6 +14,7 @@ import torch
 
 from zwerm import _arguments, _failure, _host_memory
 from zwerm._connection import find_socket
+from zwerm._inspection import offer_stacks
 from zwerm._training import options
 from zwerm._training.allreduce_loop import AllReduceLoop
 from zwerm._training.buffers import AveragedBuffers, MixedBuffers
@@ -73,6 +74,8 @@ class _LoopSettings:
 class Optimizer(torch.optim.Optimizer):
     """Makes ``optimizer`` train together with the other members of ``run``.
 
+    Under ``zwerm launch``, ``run`` is the task's name by default.
+
     In ``mode`` ``gradients`` all take the same step, on the mean of their gradients. In
     ``local`` each steps alone, and the parameters are averaged now and then. ``diloco``
     applies the mean change by an outer SGD, with ``outer_lr`` and Nesterov's
@@ -112,7 +115,7 @@ class Optimizer(torch.optim.Optimizer):
     def __init__(
         self,
         optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
-        run: str,
+        run: str | None = None,
         mode: str = "gradients",
         sync_every: int | str | timedelta | None = None,
         *,
@@ -141,6 +144,7 @@ class Optimizer(torch.optim.Optimizer):
         inner = options.optimizer(optimizer)
         options.check_model(model)
         extra_state = options.extra_state(extra_state)
+        run = _arguments.run_name(run)
         _arguments.check_names(run, codec, bandwidth)
         settings = _LoopSettings(
             cadence=options.cadence(mode, sync_every, target_batch_size),
@@ -199,6 +203,9 @@ class Optimizer(torch.optim.Optimizer):
             self._join_gossip_run(settings)
         else:
             self._join_allreduce_run(settings, parameters)
+        leader = ranks.from_leader(os.getpid)
+        if not ranks.is_leader:
+            offer_stacks(find_socket(agent), self._lifetime, leader)
 
     def _join_gossip_run(self, settings: _LoopSettings) -> None:
         """Makes the loop of mode ``gossip``."""

@@ -76,7 +76,7 @@ class Sharing:
     def __init__(
         self,
         tensors: Any,
-        run: str,
+        run: str | None = None,
         rank: int | None = None,
         codec: str = "none",
         *,
@@ -85,6 +85,7 @@ class Sharing:
         min_members: int | None = None,
         agent: "str | os.PathLike[str] | None" = None,
     ) -> None:
+        run = _arguments.run_name(run)
         request = _arguments.sharing_request(run, rank, codec, min_members)
         for name, hook in {"only": only, "choose": choose}.items():
             if hook is not None and not callable(hook):

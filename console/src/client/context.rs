@@ -8,11 +8,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result};
 use serde::{Deserialize, Serialize};
-use zwerm_core::cluster::{NodeName, Role};
+use zwerm_core::cluster::NodeName;
 use zwerm_local::{files, paths};
 use zwerm_net::{Authority, Credential};
-use zwerm_proto::Failure;
 use zwerm_proto::units::parse_address;
+use zwerm_proto::{Failure, FailureKind};
 
 const FORMAT: u32 = 1;
 /// The most addresses of agents that are remembered.
@@ -28,7 +28,7 @@ struct ContextFile {
 }
 
 /// The addresses at which agents were last seen. They have a file of their own beside the context,
-/// so that the file with the secrets is never rewritten.
+/// so that the file with the secrets is not rewritten at every connection.
 #[derive(Default, PartialEq, Serialize, Deserialize)]
 struct AgentsFile {
     version: u32,
@@ -52,7 +52,7 @@ impl Context {
     /// Makes a new authority, with this user as its first operator. Nothing is written yet.
     pub fn for_new_cluster(path: &Path, cluster: &str, addresses: Vec<String>) -> Self {
         let authority = Authority::new(cluster);
-        let invitation = authority.invite(Role::Operator, None, &[]);
+        let invitation = authority.invite_launcher(None, &[]);
         Self {
             path: path.to_owned(),
             addresses,
@@ -81,7 +81,7 @@ impl Context {
     fn read(path: &Path) -> Result<Self, Failure> {
         let file: ContextFile = files::read_toml(path).map_err(|error| match error.kind() {
             ErrorKind::NotFound => Failure::usage("there is no such file")
-                .hint("`zwerm cluster init`, `zwerm cluster join` and `zwerm local up` write one"),
+                .hint("`zwerm up`, `zwerm cluster join` and `zwerm local up` write one"),
             _ => Failure::usage(error),
         })?;
         if file.version > FORMAT {
@@ -123,6 +123,19 @@ impl Context {
             std::fs::create_dir_all(folder).with_context(cannot_write)?;
         }
         files::replace(&self.path, files::SECRET, text.as_bytes()).with_context(cannot_write)
+    }
+
+    /// The key that signs invitations, or the denial for a context that lacks it.
+    pub fn authority(&self) -> Result<&Authority, Failure> {
+        self.authority.as_ref().ok_or_else(|| {
+            let text = format!(
+                "denied: the context {} does not hold the cluster's authority key",
+                self.path.display()
+            );
+            FailureKind::Denied
+                .because(text)
+                .hint("only the operator who made the cluster can invite or add hosts")
+        })
     }
 
     /// The addresses to dial: the context's own, then those of agents seen earlier.

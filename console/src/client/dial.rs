@@ -6,8 +6,8 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use futures::StreamExt;
 use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::{sleep, timeout};
 use zwerm_core::cluster::{NodeName, list};
@@ -17,11 +17,14 @@ use zwerm_proto::console::Request;
 use zwerm_proto::frame::Encoding;
 use zwerm_proto::{Failure, FailureKind, local};
 
-use super::context::Context;
+use super::context::{Context, MAX_REMEMBERED};
+use super::host_list::HostList;
 use crate::operation::{AgentRequest, Permission};
 
 /// Each address is given this head start over the next.
 const STAGGER: Duration = Duration::from_millis(100);
+/// The same for ssh, which takes longer and costs more.
+const SSH_STAGGER: Duration = Duration::from_secs(1);
 /// An agent sends the cluster state twice a second, so an agent that is silent this long counts as
 /// lost.
 pub const SILENCE_LIMIT: Duration = Duration::from_secs(3);
@@ -141,17 +144,41 @@ async fn open_socket(path: &Path) -> Result<Transport, Failure> {
 
 /// Dials all of the context's addresses, and returns the connection to the first agent that
 /// accepts, with its node's name. The attempts start `STAGGER` apart and overlap, so a dead or
-/// frozen agent costs only that delay.
+/// frozen agent costs only that delay. The hosts of `zwerm up` are then tried through ssh.
 pub async fn dial_any(context: &Context) -> Result<(Lane, NodeName), Failure> {
     let addresses = context.all_addresses();
-    let mut attempts: FuturesUnordered<_> = (addresses.iter().zip(0..))
-        .map(async |(address, index): (&String, u32)| {
+    let host_list = HostList::load(context)
+        .ok()
+        .filter(|_| context.tunnel.is_none());
+    let hosts = host_list
+        .map(|host_list| host_list.hosts)
+        .unwrap_or_default();
+    let mut attempts = FuturesUnordered::new();
+    for (address, index) in addresses.iter().zip(0..) {
+        let attempt = async move {
             if index > 0 {
                 sleep(STAGGER * index.min(8)).await;
             }
-            (address, dial_as_console(&context.credential, address).await)
-        })
-        .collect();
+            (
+                address.clone(),
+                dial_as_console(&context.credential, address).await,
+            )
+        };
+        attempts.push(attempt.boxed());
+    }
+    let first_turn = u32::from(hosts.iter().any(|host| host.is_direct));
+    for (host, turn) in hosts.iter().take(MAX_REMEMBERED).zip(first_turn..) {
+        let attempt = async move {
+            sleep(SSH_STAGGER * turn.min(4)).await;
+            (
+                format!("ssh to {}", host.node),
+                host.ssh
+                    .dial(&context.credential, &host.local_address)
+                    .await,
+            )
+        };
+        attempts.push(attempt.boxed());
+    }
     let mut causes = Vec::new();
     let mut refused = None;
     while let Some((address, result)) = attempts.next().await {

@@ -7,12 +7,16 @@
 mod connection;
 mod context;
 mod dial;
+mod host_list;
 pub mod invitations;
 mod reply_stream;
 mod session;
+mod ssh;
 
 pub use self::connection::{Connection, Incoming, Subscription};
 pub use self::context::Context;
 pub use self::dial::{Access, dial_any};
+pub use self::host_list::{Host, HostList};
 pub use self::reply_stream::{ReplyStream, StreamRequest};
 pub use self::session::{Session, combine_failures};
+pub use self::ssh::{Ssh, complaint};

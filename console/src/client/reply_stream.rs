@@ -15,6 +15,7 @@ use zwerm_proto::frame::Encoding;
 use zwerm_proto::{Failure, FailureKind};
 
 use super::dial::{Access, ByteStream, Transport, new_command};
+use super::host_list::HostList;
 use crate::operation::AgentRequest;
 
 /// An agent sends a part at least every second, so an agent that is silent this long counts as
@@ -52,11 +53,27 @@ impl StreamRequest {
         Self::new(cluster_state, node.clone(), Body::Unsigned(request))
     }
 
+    /// As [`Self::command`], with an address from [`Self::address_of`].
+    pub fn command_at(address: Option<String>, request: AgentRequest) -> Self {
+        Self {
+            node: request.target.name.clone(),
+            address,
+            body: Body::Command(request),
+        }
+    }
+
+    /// Where a node can be dialled. `None` if it is behind NAT or a firewall.
+    pub fn address_of(cluster_state: &ClusterState, node: &NodeName) -> Option<String> {
+        let summary = cluster_state.node(node)?.summary.as_ref()?;
+        summary
+            .addresses
+            .first()
+            .filter(|_| summary.relays.is_none())
+            .cloned()
+    }
+
     fn new(cluster_state: &ClusterState, node: NodeName, body: Body) -> Self {
-        let summary = cluster_state
-            .node(&node)
-            .and_then(|node| node.summary.as_ref());
-        let address = summary.and_then(|summary| summary.addresses.first().cloned());
+        let address = Self::address_of(cluster_state, &node);
         Self {
             node,
             address,
@@ -78,10 +95,27 @@ impl StreamRequest {
         let Access::Context(context) = access else {
             return None;
         };
-        let address = self.address.as_ref().filter(|_| context.tunnel.is_none())?;
-        let dialling = dial_as_console(&context.credential, address);
-        let (lane, _) = timeout(DIRECT_DIAL_LIMIT, dialling).await.ok()?.ok()?;
-        Some(Transport::over_lane(lane, &self.node))
+        if context.tunnel.is_some() {
+            return None;
+        }
+        let hosts = HostList::load(context)
+            .map(|host_list| host_list.hosts)
+            .unwrap_or_default();
+        let (lane, peer) = match hosts
+            .iter()
+            .find(|host| host.node == self.node && !host.is_direct)
+        {
+            Some(host) => host
+                .ssh
+                .dial(&context.credential, &host.local_address)
+                .await
+                .ok()?,
+            None => {
+                let dialling = dial_as_console(&context.credential, self.address.as_ref()?);
+                timeout(DIRECT_DIAL_LIMIT, dialling).await.ok()?.ok()?
+            }
+        };
+        Some(Transport::over_lane(lane, &peer.identity.name))
     }
 }
 
@@ -90,6 +124,8 @@ pub struct ReplyStream {
     stream: BufReader<Box<dyn ByteStream>>,
     encoding: Encoding,
     node: NodeName,
+    /// How long the next part may take.
+    silence_limit: Duration,
 }
 
 impl ReplyStream {
@@ -99,27 +135,39 @@ impl ReplyStream {
             Some(direct) => direct,
             None => access.connect().await?,
         };
-        let mut replies = Self {
+        let replies = Self {
             stream: BufReader::new(transport.stream),
             encoding: transport.encoding,
-            node: request.node,
+            node: request.node.clone(),
+            silence_limit: SILENCE_LIMIT,
         };
+        replies.reuse(access, request).await
+    }
+
+    /// Sends another request to the same node, after the last reply has ended.
+    pub async fn reuse(mut self, access: &Access, request: StreamRequest) -> Result<Self, Failure> {
         let request = Box::new(match request.body {
             Body::Command(request) => access.wrap(&new_command(request)),
             Body::Unsigned(request) => request,
         });
-        let sent = replies
+        let sent = self
             .encoding
-            .write(&mut replies.stream, &Request::Stream { request })
+            .write(&mut self.stream, &Request::Stream { request })
             .await;
-        sent.map_err(|error| replies.lost(&error))?;
-        Ok(replies)
+        sent.map_err(|error| self.lost(&error))?;
+        Ok(self)
+    }
+
+    /// For a large request, which may take long to reach the agent.
+    pub fn allow_silence_before_first_part(&mut self, limit: Duration) {
+        self.silence_limit = limit;
     }
 
     /// The next part, or `None` when the work is done. Do not call it after `None` or an error.
     pub async fn next(&mut self) -> Result<Option<ReplyPart>, Failure> {
         loop {
-            let update = timeout(SILENCE_LIMIT, self.encoding.read(&mut self.stream)).await;
+            let limit = std::mem::replace(&mut self.silence_limit, SILENCE_LIMIT);
+            let update = timeout(limit, self.encoding.read(&mut self.stream)).await;
             let update = update.map_err(|_| self.lost(&"it has stopped answering"))?;
             let update = update.map_err(|_| self.lost(&"its connection closed"))?;
             if let Update::Part { part } = update {

@@ -71,6 +71,30 @@ impl Doctor {
     }
 }
 
+/// Tests the routes, and describes one from or to any of `nodes` that carries no calls or no lanes.
+pub async fn broken_route(session: &Session, nodes: &[&NodeName]) -> Option<String> {
+    for (from, result) in test_all_nodes(session).await {
+        let paths = match result {
+            Ok(report) => report.paths,
+            Err(failure) if nodes.contains(&from) => {
+                return Some(format!("{from} was not examined: {failure}"));
+            }
+            Err(_) => continue,
+        };
+        for path in paths
+            .iter()
+            .filter(|path| nodes.contains(&from) || nodes.contains(&&path.to))
+        {
+            let has_lane =
+                path.detour.is_some() || path.lanes.iter().any(|(_, failure)| failure.is_none());
+            if !has_lane || path.call_failure.is_some() {
+                return Some(format!("{from} does not reach {}", path.to));
+            }
+        }
+    }
+    None
+}
+
 /// Each node that is up tests its routes to the others, or in a large cluster to a sample of them.
 async fn test_all_nodes(session: &Session) -> Vec<(&NodeName, Result<DoctorReport, Failure>)> {
     let up: Vec<_> = session.cluster_state.up().map(|node| &node.name).collect();

@@ -6,7 +6,9 @@ use anyhow::Result;
 use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 use zwerm_core::cluster::{count, shell_word};
+use zwerm_core::diagnosis::RunMember;
 
+use super::train::safeguard;
 use crate::local_cluster::LocalCluster;
 use crate::options::GlobalOptions;
 use crate::output;
@@ -72,7 +74,7 @@ impl Up {
     }
 }
 
-/// Stop its agents; the folder stays
+/// Stop its agents and their tasks; the folder stays
 #[derive(Args)]
 #[command(after_help = "Example:\n  zwerm local down --dir /tmp/lab")]
 pub struct Down {
@@ -82,7 +84,19 @@ pub struct Down {
 
 impl Down {
     async fn run(self, global: &GlobalOptions) -> Result<()> {
-        let stopped = LocalCluster::new(&self.dir)?.down().await?;
+        let cluster = LocalCluster::new(&self.dir)?;
+        let own_context = GlobalOptions {
+            context: Some(cluster.context_path()),
+            yes: global.yes,
+            ..GlobalOptions::default()
+        };
+        if !cluster.folders_with_tasks()?.is_empty()
+            && let Ok(session) = own_context.session().await
+        {
+            let is_of_task = |member: &RunMember| member.is_of_task();
+            safeguard::checkpoint_before_ending(global, &session, is_of_task).await?;
+        }
+        let stopped = cluster.down().await?;
         match global.json {
             true => output::print_json(json!({ "stopped": stopped })),
             false => output::line(format!("stopped {}", count(stopped, "agent"))),

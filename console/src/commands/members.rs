@@ -3,16 +3,18 @@
 use anyhow::Result;
 use clap::Args;
 use serde_json::{Value, json};
-use zwerm_core::averaging::{MemberRole, MemberStatus};
-use zwerm_core::cluster::{RunName, list};
+use zwerm_core::averaging::MemberRole;
+use zwerm_core::cluster::{RunName, list, shorten};
 use zwerm_core::diagnosis::{Run, RunMember};
 
 use crate::options::GlobalOptions;
 use crate::{output, show};
 
-const COLUMNS: [&str; 9] = [
-    "RUN", "MEMBER", "ROLE", "TENSORS", "CODEC", "ROUND", "LINK", "REDUCES", "CUT FROM",
+const COLUMNS: [&str; 12] = [
+    "RUN", "MEMBER", "ROLE", "TENSORS", "CODEC", "ROUND", "LINK", "REDUCES", "CUT FROM", "PID",
+    "MEMORY", "COMMAND",
 ];
+const COMMAND_WIDTH: usize = 60;
 
 /// List the members of runs, with their links and their share of the work
 #[derive(Args)]
@@ -35,13 +37,15 @@ impl Members {
         } else if members.is_empty() {
             output::line("no member is attached");
         } else {
-            output::table(COLUMNS, members.iter().map(|member| row(member.status)));
+            output::table(COLUMNS, members.into_iter().map(row));
         }
         Ok(())
     }
 }
 
-fn row(member: &MemberStatus) -> [String; 9] {
+fn row(member: &RunMember) -> [String; COLUMNS.len()] {
+    let trainer = member.trainer();
+    let member = member.status;
     let has_tensors = member.role != MemberRole::Auxiliary;
     [
         member.run.to_string(),
@@ -53,11 +57,15 @@ fn row(member: &MemberStatus) -> [String; 9] {
         show::or_dash(show::bandwidth(member)),
         show::or_dash(show::reduced_share(member)),
         show::or_dash((!member.cuts.is_empty()).then(|| list(member.cuts.keys()))),
+        show::or_dash(trainer.map(|trainer| trainer.pid)),
+        show::or_dash(trainer.and_then(|trainer| trainer.memory).map(show::size)),
+        show::or_dash(trainer.map(|trainer| shorten(&trainer.command, COMMAND_WIDTH))),
     ]
 }
 
 fn document(member: &RunMember) -> Value {
     let status = member.status;
+    let trainer = member.trainer();
     json!({
         "run": status.run,
         "name": status.name,
@@ -75,5 +83,10 @@ fn document(member: &RunMember) -> Value {
         "frozen": status.frozen && !member.is_evicted(),
         "evicted": member.is_evicted(),
         "cuts": status.cuts,
+        "pid": trainer.map(|trainer| trainer.pid),
+        "command": trainer.map(|trainer| &trainer.command),
+        "memory": trainer.and_then(|trainer| trainer.memory),
+        "task": trainer.and_then(|trainer| trainer.task.as_ref()),
+        "step_seconds": trainer.and_then(|trainer| trainer.usual_step),
     })
 }

@@ -14,7 +14,9 @@ pub mod following;
 mod generate;
 pub mod graph;
 pub mod heat;
+mod hosts;
 pub mod job;
+mod launch;
 mod local;
 mod logs;
 mod members;
@@ -23,9 +25,11 @@ mod nodes;
 pub mod parsing;
 mod sending;
 pub mod serve;
+mod stack;
 mod status;
 pub mod step;
 pub mod store;
+pub mod task;
 pub mod train;
 mod wait;
 mod watch;
@@ -43,6 +47,9 @@ const UNHEALTHY: u8 = 3;
 // The commands that use a running cluster. `--help` lists them in this order.
 #[derive(Subcommand)]
 pub enum ClusterCommand {
+    Launch(launch::Launch),
+    #[command(subcommand)]
+    Task(task::Command),
     Status(status::Status),
     Why(status::Why),
     Doctor(doctor::Doctor),
@@ -51,6 +58,7 @@ pub enum ClusterCommand {
     Node(node::Command),
     Heat(heat::Heat),
     Members(members::Members),
+    Stack(stack::Stack),
     Events(events::Events),
     Logs(logs::Logs),
     #[command(subcommand)]
@@ -77,6 +85,8 @@ pub enum ClusterCommand {
 impl ClusterCommand {
     pub async fn run(self, global: &GlobalOptions) -> Result<ExitCode> {
         match self {
+            Self::Launch(command) => command.run(global).await?,
+            Self::Task(command) => command.run(global).await?,
             Self::Status(command) => return command.run(global).await,
             Self::Why(command) => command.run(global).await?,
             Self::Doctor(command) => return command.run(global).await,
@@ -84,6 +94,7 @@ impl ClusterCommand {
             Self::Node(command) => command.run(global).await?,
             Self::Heat(command) => command.run(global).await?,
             Self::Members(command) => command.run(global).await?,
+            Self::Stack(command) => command.run(global).await?,
             Self::Events(command) => command.run(global).await?,
             Self::Logs(command) => command.run(global).await?,
             Self::Step(command) => command.run(global).await?,
@@ -106,6 +117,8 @@ impl ClusterCommand {
 // The commands that make a cluster. They are a list of their own because `--help` puts them last.
 #[derive(Subcommand)]
 pub enum SetupCommand {
+    Up(hosts::up::Up),
+    Down(hosts::down::Down),
     #[command(subcommand)]
     Cluster(cluster::Command),
     #[command(subcommand)]
@@ -115,6 +128,8 @@ pub enum SetupCommand {
 impl SetupCommand {
     pub async fn run(self, global: &GlobalOptions) -> Result<()> {
         match self {
+            Self::Up(command) => command.run(global).await,
+            Self::Down(command) => command.run(global).await,
             Self::Cluster(command) => command.run(global).await,
             Self::Local(command) => command.run(global).await,
         }

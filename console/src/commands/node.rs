@@ -13,6 +13,9 @@ use zwerm_proto::units::parse_duration;
 use zwerm_proto::{Failure, FailureKind};
 
 use super::sending::{print_dry_run, send_and_print};
+use zwerm_core::diagnosis::RunMember;
+
+use super::train::safeguard;
 use crate::client::Session;
 use crate::operation::serialize_duration;
 use crate::operation::{AgentRequest, Operation, Planner, find_node};
@@ -148,6 +151,8 @@ impl Drain {
             let texts: Vec<_> = harms.iter().map(|cost| cost.text.as_str()).collect();
             global.confirm(&format!("drain {name}, though {}", texts.join("; ")))?;
         }
+        let is_ending = |member: &RunMember| member.node.name == *name && member.is_of_task();
+        safeguard::checkpoint_before_ending(global, session, is_ending).await?;
         session.send_all(&requests).await?;
         if !self.detach {
             let obstacle = |node: &NodeInfo| match node.work() {

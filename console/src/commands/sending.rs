@@ -3,6 +3,8 @@
 
 use anyhow::Result;
 use serde_json::{Value, json};
+use zwerm_core::cluster::NodeName;
+use zwerm_proto::Failure;
 
 use crate::client::{Session, combine_failures};
 use crate::operation::AgentRequest;
@@ -15,11 +17,21 @@ pub async fn send_and_print(
     session: &mut Session,
     requests: &[AgentRequest],
 ) -> Result<()> {
+    let results = requests.iter().zip(session.send_each(requests).await?);
+    let results = results.map(|(request, result)| Ok((request.target.name.clone(), result?)));
+    print_results(global, results)
+}
+
+/// Prints what each node did. Fails if any result is a failure.
+pub fn print_results(
+    global: &GlobalOptions,
+    results: impl IntoIterator<Item = Result<(NodeName, String), Failure>>,
+) -> Result<()> {
     let mut done = Vec::new();
     let mut failures = Vec::new();
-    for (request, result) in requests.iter().zip(session.send_each(requests).await?) {
+    for result in results {
         match result {
-            Ok(text) => done.push((&request.target.name, text)),
+            Ok(node_and_text) => done.push(node_and_text),
             Err(failure) => failures.push(failure),
         }
     }

@@ -7,6 +7,7 @@ mod nodes;
 mod runs;
 mod serving;
 mod stores;
+mod tasks;
 mod values;
 
 pub use self::findings::{FindingPart, finding_parts};
@@ -22,4 +23,5 @@ pub use self::stores::{
     STORE_COLUMNS, store_contents, store_endpoint, store_key, store_loss, store_row,
     store_settings, store_waiter,
 };
+pub use self::tasks::{TASK_COLUMNS, task_line, task_row};
 pub use self::values::{date_and_time, figure, or_dash, rate, size, time, weight};

@@ -31,7 +31,8 @@ pub struct Screenshot {
 impl Screenshot {
     /// Makes a UI that shows `view`, one of [`view_names`]. `filter` is as typed after `/`.
     pub fn new(theme: Theme, view: &str, filter: String) -> Self {
-        let shared = Shared::new(Permission::ReadOnly, theme, TimeZone::system());
+        let mut shared = Shared::new(Permission::ReadOnly, theme, TimeZone::system());
+        shared.is_snapshot = true;
         let mut app = App::new(shared, clap::Command::default());
         if let Some(index) = view_names().position(|name| name == view) {
             app.tabs.switch_to(index);

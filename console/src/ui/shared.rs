@@ -37,6 +37,8 @@ pub struct Shared {
     /// `Some` while a recording is played.
     pub playback: Option<Playback>,
     pub demo: Option<DemoInfo>,
+    /// Only one screen is drawn, so no stream should wait for more.
+    pub is_snapshot: bool,
 }
 
 /// What the views show only in `zwerm demo`.
@@ -50,9 +52,20 @@ pub struct DemoInfo {
 
 /// An operation whose targets have been chosen.
 pub struct Plan {
+    /// With none, `shell_line` is run as at the prompt.
     pub requests: Vec<AgentRequest>,
     /// The equivalent `zwerm` command.
     pub shell_line: String,
+}
+
+impl Plan {
+    /// For a command that does more than send requests.
+    pub fn command(shell_line: String) -> Self {
+        Self {
+            requests: Vec::new(),
+            shell_line,
+        }
+    }
 }
 
 impl Shared {
@@ -71,6 +84,7 @@ impl Shared {
             timeline: Timeline::default(),
             playback: None,
             demo: None,
+            is_snapshot: false,
         }
     }
 

@@ -180,6 +180,7 @@ pub enum Subject {
     Heatmap(MapKind),
     /// The form that starts a dataset job.
     NewJob,
+    Tasks,
 }
 
 /// What a view wants done with its stream of replies.

@@ -2,10 +2,12 @@
 //! ([`read_text`]).
 
 use std::fs::{File, Permissions};
-use std::io::{self, BufWriter, Read, Write};
+use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
+use xxhash_rust::xxh3::Xxh3;
+use zwerm_proto::manifest::FileHash;
 use zwerm_proto::text::decode_text;
 
 /// The mode of a file that only its owner may read.
@@ -52,6 +54,20 @@ pub fn remove_temp_files(folder: &Path) -> io::Result<()> {
         }
     }
     Ok(())
+}
+
+/// The hash of a file's contents, and their size.
+pub fn hash(path: &Path) -> io::Result<(FileHash, u64)> {
+    let mut reader = BufReader::with_capacity(128 << 10, File::open(path)?);
+    let mut hasher = Xxh3::new();
+    let mut size = 0;
+    while let bytes @ [_, ..] = reader.fill_buf()? {
+        let length = bytes.len();
+        hasher.update(bytes);
+        reader.consume(length);
+        size += length as u64;
+    }
+    Ok((FileHash(hasher.digest128()), size))
 }
 
 /// Reads a text file of up to 1 MiB, in UTF-8 or UTF-16 and with any line endings.

@@ -8,6 +8,7 @@ pub mod memory;
 mod model_folder;
 pub mod paths;
 mod process;
+pub mod procfs;
 mod reply;
 pub mod safetensors_header;
 mod sharer;

@@ -12,6 +12,8 @@ pub const SOCKET: &str = "agent.sock";
 pub const PID: &str = "agent.pid";
 /// The name of the folder's lock file.
 pub const LOCK: &str = "agent.lock";
+/// The name of the folder that holds the tasks' folders.
+pub const TASKS: &str = "tasks";
 const MAX_NAME_CHARS: usize = 64;
 
 pub fn host_name() -> String {

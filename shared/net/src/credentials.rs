@@ -84,6 +84,8 @@ struct InvitationTerms {
     cluster: String,
     key: String,
     role: Role,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    can_launch: bool,
     /// The expiry in Unix seconds.
     expires: Option<i64>,
     addresses: Vec<String>,
@@ -108,6 +110,8 @@ pub struct Identity {
     pub key: String,
     pub name: NodeName,
     pub role: Role,
+    /// The holder is an operator who may run tasks.
+    pub can_launch: bool,
     /// The invitation's expiry in Unix seconds. It matters only until the key is in the roster.
     pub expires: Option<i64>,
     /// The cluster's addresses, as the invitation gave them.
@@ -125,6 +129,7 @@ impl Identity {
             cluster,
             key,
             role,
+            can_launch,
             expires,
             addresses,
         } = terms;
@@ -135,6 +140,7 @@ impl Identity {
             key: member.key,
             name: member.name,
             role,
+            can_launch,
             expires,
             addresses,
         })
@@ -223,12 +229,30 @@ impl Authority {
         lifetime: Option<Duration>,
         addresses: &[String],
     ) -> Invitation {
+        let can_launch = false;
+        self.certify(role, can_launch, lifetime, addresses)
+    }
+
+    /// As [`Self::invite`], for an operator who may also run tasks.
+    pub fn invite_launcher(&self, lifetime: Option<Duration>, addresses: &[String]) -> Invitation {
+        let can_launch = true;
+        self.certify(Role::Operator, can_launch, lifetime, addresses)
+    }
+
+    fn certify(
+        &self,
+        role: Role,
+        can_launch: bool,
+        lifetime: Option<Duration>,
+        addresses: &[String],
+    ) -> Invitation {
         let key = Keypair::generate_ed25519();
         let now = Timestamp::now().as_millisecond() as f64 / 1e3;
         let terms = InvitationTerms {
             cluster: self.cluster.clone(),
             key: peer_id_of(&key),
             role,
+            can_launch,
             expires: lifetime.map(|lifetime| (now + lifetime.as_secs_f64()).round() as i64),
             addresses: addresses.to_vec(),
         };

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use rustix::net::sockopt;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader, Interest, ReadHalf, WriteHalf};
-use tokio::net::{TcpStream, tcp};
+use tokio::net::{TcpStream, UnixStream, tcp};
 use tokio::runtime::Handle;
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 use tokio_util::either::Either;
@@ -140,17 +140,22 @@ impl LaneConnector {
         raw: RawStream,
         class: LaneClass,
     ) -> Result<(Lane, Peer), ConnectError> {
-        with_handshake_timeout(async {
-            let socket = BufReader::with_capacity(READ_BUFFER, Metered::new(raw));
-            // Pass an IP address as the server's name, so that no SNI is sent in the clear.
-            let no_server_name = std::net::IpAddr::from(Ipv4Addr::UNSPECIFIED).into();
-            let lane = TlsConnector::from(self.tls.client.clone())
-                .connect(no_server_name, socket)
-                .await?;
-            let (lane, peer, _) = self.admit(lane.into(), Direction::Dialled, class).await?;
-            Ok((lane, peer))
-        })
-        .await
+        with_handshake_timeout(self.handshake_without_timeout(raw, class)).await
+    }
+
+    async fn handshake_without_timeout(
+        &self,
+        raw: RawStream,
+        class: LaneClass,
+    ) -> Result<(Lane, Peer), ConnectError> {
+        let socket = BufReader::with_capacity(READ_BUFFER, Metered::new(raw));
+        // Pass an IP address as the server's name, so that no SNI is sent in the clear.
+        let no_server_name = std::net::IpAddr::from(Ipv4Addr::UNSPECIFIED).into();
+        let lane = TlsConnector::from(self.tls.client.clone())
+            .connect(no_server_name, socket)
+            .await?;
+        let (lane, peer, _) = self.admit(lane.into(), Direction::Dialled, class).await?;
+        Ok((lane, peer))
     }
 
     /// Runs the server's side of the handshake. Also returns the class that the peer asked for.
@@ -231,7 +236,9 @@ async fn drop_tls(mut lane: Encrypted, direction: Direction) -> io::Result<Socke
                 &metered.meter,
                 &metered.kill_switch,
             )),
-            RawStream::Circuit(_) => Err(io::Error::other("a circuit is always encrypted")),
+            RawStream::Circuit(_) | RawStream::Tunnel(_) => {
+                Err(io::Error::other("only TCP may be plain"))
+            }
         }
     };
     if direction == Direction::Dialled {
@@ -253,7 +260,7 @@ pub fn move_to(lane: &mut Lane, runtime: &Handle) -> io::Result<()> {
     match lane {
         Either::Left(stream) => match &mut under_tls_mut(stream).socket {
             RawStream::Tcp(socket) => raw_stream::move_to(socket, runtime),
-            RawStream::Circuit(_) => Ok(()),
+            RawStream::Circuit(_) | RawStream::Tunnel(_) => Ok(()),
         },
         Either::Right(plain) => raw_stream::move_to(&mut plain.socket, runtime),
     }
@@ -272,11 +279,32 @@ pub async fn dial_as_console(
     credential: &Credential,
     address: &str,
 ) -> Result<(Lane, Peer), ConnectError> {
+    with_handshake_timeout(async {
+        open_console(credential, RawStream::connect(address).await?).await
+    })
+    .await
+}
+
+/// Opens a console's channel to the agent at the far end of a tunnel. The caller must set a time
+/// limit, since the tunnel may not be open yet.
+pub async fn tunnel_as_console(
+    credential: &Credential,
+    tunnel: UnixStream,
+) -> Result<(Lane, Peer), ConnectError> {
+    open_console(credential, RawStream::Tunnel(tunnel)).await
+}
+
+async fn open_console(
+    credential: &Credential,
+    raw: RawStream,
+) -> Result<(Lane, Peer), ConnectError> {
     let connector = LaneConnector::new(Admission {
         credential: credential.clone(),
         gate: None,
     })?;
-    let (mut lane, peer) = connector.dial(address, LaneClass::Control).await?;
+    let (mut lane, peer) = connector
+        .handshake_without_timeout(raw, LaneClass::Control)
+        .await?;
     Cbor.write(&mut lane, &Purpose::Console).await?;
     Ok((lane, peer))
 }

@@ -27,7 +27,7 @@ mod transport;
 pub use admission::{ConnectError, Direction, Gate, Peer};
 pub use credentials::{Authority, Credential, CredentialError, Domain, Identity, Invitation};
 pub use endpoint::{Endpoint, Inbox};
-pub use lane::{Lane, dial_as_console};
+pub use lane::{Lane, dial_as_console, tunnel_as_console};
 pub use pool::{Channel, IncomingChannel};
 pub use raw_stream::Ends;
 pub use routes::{RelayRoute, Route};

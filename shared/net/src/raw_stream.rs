@@ -1,4 +1,5 @@
-//! The byte stream under a connection: a TCP socket, or a circuit through a relay.
+//! The byte stream under a connection: a TCP socket, a circuit through a relay, or a console's
+//! tunnel.
 
 use std::future::poll_fn;
 use std::io::{self, IoSlice};
@@ -11,7 +12,7 @@ use std::time::Duration;
 use libp2p::relay::client::Connection;
 use rustix::net::sockopt;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::net::{TcpStream, ToSocketAddrs};
+use tokio::net::{TcpStream, ToSocketAddrs, UnixStream};
 use tokio::runtime::Handle;
 
 use crate::circuit::Circuit;
@@ -29,6 +30,8 @@ pub struct Ends {
 pub enum RawStream {
     Tcp(TcpStream),
     Circuit(Box<Circuit>),
+    /// The standard input and output of a program such as ssh. It is only ever dialled.
+    Tunnel(UnixStream),
 }
 
 trait Duplex: AsyncRead + AsyncWrite + Unpin {}
@@ -56,7 +59,7 @@ impl RawStream {
     pub(crate) fn socket(&self) -> Option<&TcpStream> {
         match self {
             Self::Tcp(socket) => Some(socket),
-            Self::Circuit(_) => None,
+            Self::Circuit(_) | Self::Tunnel(_) => None,
         }
     }
 
@@ -78,6 +81,7 @@ impl RawStream {
                 Ok((socket.peek(&mut first).await? > 0).then_some(first[0]))
             }
             Self::Circuit(circuit) => poll_fn(|cx| circuit.poll_peek(cx)).await,
+            Self::Tunnel(_) => Err(io::ErrorKind::Unsupported.into()),
         }
     }
 
@@ -88,6 +92,7 @@ impl RawStream {
             Self::Circuit(circuit) => circuit
                 .poll_peek(&Context::from_waker(Waker::noop()))
                 .is_pending(),
+            Self::Tunnel(_) => false,
         }
     }
 
@@ -95,6 +100,7 @@ impl RawStream {
         match self {
             Self::Tcp(socket) => Pin::new(socket),
             Self::Circuit(circuit) => Pin::new(&mut **circuit),
+            Self::Tunnel(socket) => Pin::new(socket),
         }
     }
 }

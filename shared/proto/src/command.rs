@@ -15,6 +15,7 @@ use crate::Failure;
 use crate::data::{DataJob, Query};
 use crate::serving::{Generation, Listen, ServeJob};
 use crate::store::{StoreAction, StoreQuestion};
+use crate::task::{StackQuery, TaskAction};
 use crate::training::SaveModel;
 
 /// A random id. An agent carries out each id only once.
@@ -118,6 +119,10 @@ pub enum Action {
     RunDoctor {
         peers: Vec<NodeName>,
     },
+    Task {
+        action: TaskAction,
+    },
+    TakeStacks(StackQuery),
 }
 
 /// The most links that one node probes at a time.
@@ -214,6 +219,8 @@ impl fmt::Display for Action {
             Self::Store { action } => action.fmt(f),
             Self::Node { action, node } => write!(f, "{} node {node}", action.as_str()),
             Self::RunDoctor { .. } => f.write_str("examine the node"),
+            Self::Task { action } => action.fmt(f),
+            Self::TakeStacks(query) => write!(f, "take the stacks of run {}", query.run),
             Self::Revoke { key } => write!(f, "revoke {key}"),
             Self::ProbeLinks { peers } => write!(f, "probe its links to {}", list(peers)),
             Self::AskStore(question) => write!(f, "look into store {}", question.name),

@@ -5,6 +5,7 @@
 use serde::{Deserialize, Serialize};
 use zwerm_core::cluster::{Duration, Event, NodeName};
 use zwerm_core::diagnosis::{ClusterState, Patch};
+use zwerm_core::tasks::TaskStatus;
 use zwerm_core::training::Checkpoint;
 
 use crate::Failure;
@@ -12,9 +13,11 @@ use crate::command::{Command, CommandId, CommandResult};
 use crate::data::Answer;
 use crate::doctor::DoctorReport;
 use crate::handshake::Signed;
+use crate::manifest::FileHash;
 use crate::roster::Holders;
 use crate::serving::{Fit, Token};
 use crate::store::StoreAnswer;
+use crate::task::{LogLines, ProcessStack};
 use crate::training::PastRun;
 
 /// A message from a console.
@@ -148,6 +151,20 @@ pub enum ReplyPart {
         lines: Vec<LogLine>,
         /// How many lines before these were dropped because the reader was too slow.
         skipped: u64,
+    },
+    /// The files that a node needs before it can launch a task.
+    MissingFiles {
+        files: Vec<FileHash>,
+    },
+    /// A task's state once a command has taken effect, or when its log ends.
+    Task {
+        status: Box<TaskStatus>,
+        /// The offset in its log at which the command's effects begin.
+        log_offset: u64,
+    },
+    TaskLog(LogLines),
+    Stacks {
+        stacks: Vec<ProcessStack>,
     },
     /// The last part of an answer that has succeeded.
     Done,

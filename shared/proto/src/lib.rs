@@ -12,11 +12,14 @@ mod failure;
 pub mod fields;
 pub mod frame;
 pub mod handshake;
+pub mod host;
 pub mod local;
+pub mod manifest;
 pub mod peer;
 pub mod roster;
 pub mod serving;
 pub mod store;
+pub mod task;
 pub mod text;
 pub mod training;
 pub mod units;
@@ -25,7 +28,7 @@ pub mod worker;
 pub use failure::{Failure, FailureKind};
 
 /// The version of everything that crosses the network.
-pub const PROTOCOL: u32 = 3;
+pub const PROTOCOL: u32 = 4;
 /// The version of the local socket. While it stays the same, trainers outlast an upgrade of their
 /// agent.
 pub const LOCAL_PROTOCOL: u32 = 2;

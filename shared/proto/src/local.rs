@@ -7,6 +7,8 @@
 //!
 //! Start at [`Request`] and [`Reply`].
 
+use std::net::SocketAddr;
+
 use serde::{Deserialize, Serialize};
 use zwerm_core::averaging::{
     Gathered, Lineage, MemberRole, MemberStatus, Relation, Resume, StepChange, StepOptions,
@@ -21,6 +23,7 @@ use zwerm_core::tensor::TensorSpec;
 use zwerm_core::training::Loading;
 
 use crate::Failure;
+use crate::host::Dial;
 use crate::serving::Pass;
 use crate::training::{CheckpointInfo, CheckpointProgress};
 
@@ -118,6 +121,30 @@ pub enum Request {
     Pass(Pass),
     /// Keeps waiting for the `Pass` that was answered with `waiting`.
     Await,
+    /// Lets the agent take this process's stacks. The frame comes with two descriptors: a socket,
+    /// on which the agent asks with one byte and the process answers with one, and a pipe, to which
+    /// `faulthandler` writes.
+    Inspectable(Inspectable),
+    /// This process is ending because of that exception.
+    Raised {
+        exception: String,
+    },
+    /// Has the agent dial these addresses, and remember those at which a node of its cluster answers.
+    Introduce {
+        addresses: Vec<String>,
+    },
+}
+
+/// A Python process that is a member's trainer, or one of its ranks.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Inspectable {
+    /// The process that attaches the member, if that is another.
+    pub leader: Option<i32>,
+    /// Python's id of the thread that trains.
+    pub training_thread: u64,
+    /// The kernel's id of a thread that may be sent SIGURG, on which `faulthandler` writes the
+    /// stacks. That works while a native call holds the interpreter's lock.
+    pub signal_thread: Option<i32>,
 }
 
 /// What a sharing member attaches with.
@@ -289,6 +316,13 @@ pub enum Reply {
         offsets: Vec<usize>,
     },
     Detached,
+    /// The answer to a request that only informs the agent.
+    Noted,
+    Introduced {
+        /// Where the agent itself listens.
+        listening: SocketAddr,
+        dials: Vec<Dial>,
+    },
     Member {
         member: Box<MemberStatus>,
     },

@@ -54,6 +54,10 @@ pub mod topic {
     pub const MEMBER_LOG: &str = "logbook";
     /// `Links`.
     pub const LINKS: &str = "links";
+    /// A list of `TaskStatus`.
+    pub const TASKS: &str = "tasks";
+    /// A list of inspection's `Trainer`.
+    pub const TRAINERS: &str = "trainers";
 }
 
 /// Announcements and records, as they travel by gossip or in a call.
@@ -99,6 +103,9 @@ pub struct RosterEntry {
     /// A libp2p peer id.
     pub key: String,
     pub role: Role,
+    /// For listing only. A command is checked against its signer's own certificate.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub can_launch: bool,
     /// The peer id of the invitation by which the holder joined.
     pub invitation: String,
 }

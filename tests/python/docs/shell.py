@@ -39,6 +39,7 @@ def run(blocks, folder, lab, skipped=(), **variables):
         names = rf"(?:{'|'.join(swaps)})\b"
         return re.sub(names, lambda found: swaps[found[0]], text)
 
+    (folder / ".gitignore").write_text("std*.txt\n")
     (folder / "agent").symlink_to(ROOT / "agent")
     (folder / "target").mkdir()
     (folder / "target/release").symlink_to(program().parent.resolve())

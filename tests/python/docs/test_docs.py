@@ -6,6 +6,7 @@ CONTRIBUTING.md says how a page's blocks are read.
 import importlib.metadata
 import os
 import shlex
+import shutil
 import subprocess
 
 import pytest
@@ -13,12 +14,19 @@ import pytest
 from docs import pages, shell
 from docs.pages import Block
 from harness import LIMIT, ROOT, Cluster, program
+from harness.ssh_hosts import SshHosts
 from serving.models import DISTIL, SMOL, published
 
 README = ROOT / "README.md"
 CONTRIBUTING = ROOT / "CONTRIBUTING.md"
 WITHOUT_A_TASK = {"architecture.md", "glossary.md"}
-PAGES = [p for p in sorted(ROOT.glob("docs/*.md")) if p.name not in WITHOUT_A_TASK]
+HOSTS = ROOT / "docs/hosts.md"
+"""Its task needs ssh hosts, and not the local cluster."""
+PAGES = [
+    p
+    for p in sorted(ROOT.glob("docs/*.md"))
+    if p.name not in WITHOUT_A_TASK and p != HOSTS
+]
 MARKDOWN = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 
 NOT_RUN = {
@@ -33,6 +41,12 @@ NOT_RUN = {
     "pip install ./agent/python": "it would change the tests' environment",
     "pip install ./agent/python torch transformers peft accelerate openai": (
         "it would change the tests' environment"
+    ),
+    "make dist": "it takes 15 minutes; make check-install runs it",
+    "pip install target/dist/zwerm-*.whl": "make check-install runs it",
+    "zwerm up gpu1 gpu2 gpu3": "here it has no hosts; the test of hosts.md runs it",
+    "zwerm launch --name gpt -- python train.py": (
+        "here it has no hosts; tasks/test_hosts.py trains this way"
     ),
     "scp target/gpu-check.tar.gz gpu1:": "it needs a second host",
     "ssh gpu1 'mkdir check && cd check && tar -xzf ../gpu-check.tar.gz && ./run'": (
@@ -79,6 +93,26 @@ def test_the_first_task(page, lab, tmp_path):
     shell.run(blocks, tmp_path, lab.folder, NOT_RUN, **variables)
 
 
+def test_the_first_task_on_ssh_hosts(make_hosts, tmp_path_factory):
+    hosts = make_hosts(SshHosts, nodes=4)
+    wrappers = tmp_path_factory.mktemp("bin")
+    commands = {
+        "zwerm": [*hosts.enter, program()],
+        "ssh": [shutil.which("ssh"), "-F", hosts.config],
+    }
+    for wrapper, words in commands.items():
+        line = shlex.join(map(str, words))
+        (wrappers / wrapper).write_text(f'#!/bin/sh\nexec {line} "$@"\n')
+        (wrappers / wrapper).chmod(0o755)
+    variables = {
+        "PATH": f"{wrappers}:{os.environ['PATH']}",
+        "ZWERM_CONTEXT": str(hosts.folder / "context.toml"),
+    }
+    folder = tmp_path_factory.mktemp("project")
+    shell.run(pages.task(HOSTS), folder, hosts.folder, **variables)
+    assert "gpu3 | ready" in (folder / "stdout.txt").read_text()
+
+
 @pytest.mark.quick
 def test_no_command_of_contributing_goes_unchecked():
     assert set(pages.commands(CONTRIBUTING)) <= set(NOT_RUN)
@@ -93,6 +127,12 @@ def test_a_command_that_is_not_run(command):
         case ["make", target]:
             dry_run = ["make", "--dry-run", target]
             subprocess.run(dry_run, cwd=ROOT, check=True, timeout=LIMIT)
+        case ["pip", "install", "target/dist/zwerm-*.whl"]:
+            assert "/dist/zwerm-*.whl" in (ROOT / "Makefile").read_text()
+        case ["zwerm", *arguments]:
+            # Only a command line that parses gets as far as being denied.
+            line = [program(), "--read-only", "--agent", "/nonexistent", *arguments]
+            assert subprocess.run(line, timeout=LIMIT, check=False).returncode in (4, 6)
         case ["pip", "install", folder, *packages]:
             assert (ROOT / folder / "pyproject.toml").exists()
             assert all(map(importlib.metadata.version, packages))

@@ -13,7 +13,7 @@ use crate::cluster::Cluster;
 use crate::node::clock;
 
 /// The part of a node's state that each topic fills.
-const TOPICS: [(&str, Part); 11] = [
+const TOPICS: [(&str, Part); 13] = [
     (topic::SUMMARY, Part::Summary),
     (topic::AVERAGING, Part::Members),
     (topic::SHARING, Part::Members),
@@ -25,6 +25,8 @@ const TOPICS: [(&str, Part); 11] = [
     (topic::STORES, Part::Store),
     (topic::MEMBER_LOG, Part::MemberLog),
     (topic::LINKS, Part::Links),
+    (topic::TASKS, Part::Tasks),
+    (topic::TRAINERS, Part::Trainers),
 ];
 /// A console's figure for a node's silence may be too high by this much before it is corrected.
 const SILENCE_TOLERANCE: Duration = Duration::from_millis(100);
@@ -212,6 +214,10 @@ fn fill(cluster: &Cluster, mut node: NodeInfo, parts: &[Part]) -> NodeInfo {
             }
             Part::MemberLog => {
                 (node.member_log, _) = announcements.read_or_default(name, topic::MEMBER_LOG)
+            }
+            Part::Tasks => (node.tasks, _) = announcements.read_or_default(name, topic::TASKS),
+            Part::Trainers => {
+                (node.trainers, _) = announcements.read_or_default(name, topic::TRAINERS)
             }
             Part::Links => (node.links, _) = announcements.read_or_default(name, topic::LINKS),
         }

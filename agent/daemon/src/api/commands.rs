@@ -70,22 +70,35 @@ impl Commands {
         let cluster = &self.cluster;
         let (command, signer): (Command, _) = cluster.credential.verify(Domain::Command, signed)?;
         cluster.roster.check_person(&signer)?;
-        let Identity { name, role, .. } = &signer;
+        let Identity {
+            name,
+            role,
+            can_launch,
+            ..
+        } = &signer;
+        let action = &command.action;
         if *role != Role::Operator {
-            let text = format!("{name} has the role {role}, and may not {}", command.action);
-            cluster
-                .events
-                .log_by(name.as_str(), Level::Warning, "command_denied", &text);
-            return Err(FailureKind::Denied
+            let text = format!("{name} has the role {role}, and may not {action}");
+            let denial = FailureKind::Denied
                 .because(text)
-                .hint("commands need the role operator"));
+                .hint("commands need the role operator");
+            return Err(self.logged_denial(name.as_str(), denial));
         }
         let caller = Caller {
             name: name.to_string(),
             signed: Some(signed.clone()),
         };
+        let mut handler = self.handler(&command, &caller);
+        if handler.needs_launch_right && !can_launch {
+            let text = format!("denied: {name} lacks the right to launch, and may not {action}");
+            let hint = "join, into another --context, with a token from `zwerm cluster invite --role operator --can-launch`";
+            handler.denial = Some(FailureKind::Denied.because(text).hint(hint));
+        }
+        if let Some(denial) = handler.denial {
+            return Err(self.logged_denial(name.as_str(), denial));
+        }
         Ok(Authorized {
-            handler: self.handler(&command, &caller),
+            handler,
             command,
             caller,
             signer: Some(signer),
@@ -100,6 +113,16 @@ impl Commands {
             signed: None,
         };
         let handler = self.handler(&command, &caller);
+        if handler.needs_launch_right {
+            let text = format!(
+                "denied: {} has no credential, and may not {}",
+                caller.name, command.action
+            );
+            let denial = FailureKind::Denied
+                .because(text)
+                .hint("use a --context that has the right to launch");
+            return Err(self.logged_denial(&caller.name, denial));
+        }
         let beyond = match &command.target.name {
             target if target != this_node => Some(format!("not {target}")),
             _ => handler.beyond_this_node.clone(),
@@ -142,6 +165,47 @@ impl Commands {
         }
         self.check_not_replayed(signer.as_ref(), &command)?;
 
+        let log_failure = self.audit(caller, &command);
+        let pending = self.start(handler);
+        tokio::spawn(
+            pending
+                .clone()
+                .map(move |result| result.inspect_err(log_failure)),
+        );
+        push_bounded(&mut recent, (command.id, pending.clone()), MAX_REMEMBERED);
+        Ok(pending)
+    }
+
+    /// Starts a command whose answer comes in parts.
+    pub fn stream(&self, authorized: Authorized) -> Result<Stream, Failure> {
+        let Authorized {
+            command,
+            caller,
+            signer,
+            handler,
+        } = authorized;
+        self.check_not_replayed(signer.as_ref(), &command)?;
+        self.check_target(&command.target)?;
+        self.check_drain(handler.is_refused_when_drained)?;
+        match handler.execution {
+            Execution::Streamed(start) if handler.is_audited => {
+                let log_failure = self.audit(caller, &command);
+                Ok(start().on_failure(log_failure))
+            }
+            Execution::Streamed(start) => Ok(start()),
+            _ => Err(Failure::usage(format!(
+                "{} cannot stream that command",
+                command.target.name
+            ))),
+        }
+    }
+
+    /// Logs that a command was given, and returns the function that logs its failure.
+    fn audit(
+        &self,
+        caller: Caller,
+        command: &Command,
+    ) -> impl FnOnce(&Failure) + Send + Sync + use<> {
         let events = self.cluster.events.clone();
         let by = caller.name;
         let action = command.action.to_string();
@@ -151,35 +215,16 @@ impl Commands {
             "command",
             format!("{by} asked to {action}"),
         );
-        let pending = self.start(handler);
-        tokio::spawn(pending.clone().map(move |result| {
-            if let Err(failure) = result {
-                let text = format!("{by} could not {action}: {failure}");
-                events.log_by(&by, Level::Warning, "command_failed", text);
-            }
-        }));
-        push_bounded(&mut recent, (command.id, pending.clone()), MAX_REMEMBERED);
-        Ok(pending)
+        move |failure| {
+            let text = format!("{by} could not {action}: {failure}");
+            events.log_by(&by, Level::Warning, "command_failed", text);
+        }
     }
 
-    /// Starts a command whose answer comes in parts.
-    pub fn stream(&self, authorized: Authorized) -> Result<Stream, Failure> {
-        let Authorized {
-            command,
-            signer,
-            handler,
-            ..
-        } = authorized;
-        self.check_not_replayed(signer.as_ref(), &command)?;
-        self.check_target(&command.target)?;
-        self.check_drain(handler.is_refused_when_drained)?;
-        match handler.execution {
-            Execution::Streamed(start) => Ok(start()),
-            _ => Err(Failure::usage(format!(
-                "{} cannot stream that command",
-                command.target.name
-            ))),
-        }
+    fn logged_denial(&self, by: &str, denial: Failure) -> Failure {
+        let events = &self.cluster.events;
+        events.log_by(by, Level::Warning, "command_denied", &denial.message);
+        denial
     }
 
     fn handler(&self, command: &Command, caller: &Caller) -> Handler {

@@ -15,7 +15,7 @@ const MAX_BACKOFF: Duration = Duration::from_secs(3);
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Target {
-    /// An address from the invitation. It is dialled until it is known which node is there.
+    /// An address from the invitation or the settings. It is dialled until it is known which node is there.
     Seed(String),
     /// A node, at its addresses.
     Node(NodeName),
@@ -37,7 +37,7 @@ struct Attempts {
 
 #[derive(Default)]
 struct State {
-    /// The invitation's addresses that have not been reached yet.
+    /// The seeds that have not been reached yet.
     seeds: Vec<String>,
     /// One of the seeds turned out to be this agent itself.
     is_seed: bool,

@@ -76,6 +76,8 @@ pub struct Cluster {
     /// This node's name and incarnation.
     pub node: NodeId,
     pub credential: Credential,
+    /// The address of its port.
+    pub listening: std::net::SocketAddr,
     pub events: Arc<EventLog>,
     pub roster: Arc<Roster>,
     pub health: Arc<HealthMonitor>,
@@ -111,7 +113,8 @@ impl Cluster {
         let (local, inbox) = LocalNode::start(settings, &state_dir, port, bulk_runtime)?;
 
         // What this node knows of its peers: where they are, whether they live, which to watch.
-        let attempts = Arc::new(DialAttempts::new(&local.credential.identity().addresses));
+        let seeds = [&local.credential.identity().addresses[..], &settings.peers].concat();
+        let attempts = Arc::new(DialAttempts::new(&seeds));
         let addresses = Arc::new(AddressBook::load(&state_dir, &attempts)?);
         let summaries = Arc::new(Summaries::new(settings, listen));
         let health = Arc::new(HealthMonitor::new(&local, &attempts, settings.detector));
@@ -153,6 +156,7 @@ impl Cluster {
         let cluster = Self {
             node: local.id.clone(),
             credential: local.credential.clone(),
+            listening: listen,
             events: local.events.clone(),
             roster: local.roster.clone(),
             heartbeats,

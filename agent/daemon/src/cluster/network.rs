@@ -14,8 +14,9 @@ use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use zwerm_core::cluster::{Duration, NodeName, NodeState};
 use zwerm_net::{CallError, Channel, ConnectError, Direction, Endpoint, Peer, RelayRoute, Route};
-use zwerm_proto::handshake::LaneClass;
+use zwerm_proto::handshake::{LaneClass, RefusalKind};
 use zwerm_proto::peer::{Call, Purpose, Reply};
+use zwerm_proto::{Failure, FailureKind};
 
 use super::addresses::AddressBook;
 use super::health::HealthMonitor;
@@ -28,6 +29,8 @@ use crate::node::clock;
 pub const DIRECT_RETRY_INTERVAL: Duration = Duration::from_secs(10);
 /// How long a direct connection, made by either side, is awaited before a relay is used.
 const DIRECT_HEAD_START: Duration = Duration::from_millis(300);
+/// A firewall gives no answer, so `zwerm up` waits this long for a host that has one.
+const MEETING_TIMEOUT: StdDuration = StdDuration::from_secs(4);
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Network {
@@ -55,6 +58,27 @@ impl Network {
     /// The transport itself. Unlike `call`, it does not dial a node that is not connected.
     pub fn endpoint(&self) -> &Endpoint {
         &self.local.endpoint
+    }
+
+    /// Dials an address at which there may be a node of this cluster, and remembers it if so. The
+    /// failure is `Denied` only if such a node has refused this one.
+    pub async fn meet(&self, address: &str) -> Result<NodeName, Failure> {
+        let dialling = tokio::time::timeout(MEETING_TIMEOUT, self.endpoint().dial(address));
+        match dialling.await.unwrap_or(Err(ConnectError::TimedOut)) {
+            Ok(peer) => {
+                self.address_book.add(&peer.identity.name, address);
+                Ok(peer.identity.name.clone())
+            }
+            Err(ConnectError::Refused(refusal))
+                if !matches!(
+                    refusal.kind,
+                    RefusalKind::OtherCluster | RefusalKind::Version
+                ) =>
+            {
+                Err(refusal.into())
+            }
+            Err(error) => Err(FailureKind::Unreachable.because(error)),
+        }
     }
 
     /// Calls any node. One that is not connected is dialled first.

@@ -3,11 +3,13 @@
 
 mod averaging;
 pub mod framework;
+mod inspection;
 mod jobs;
 mod nodes;
 mod serving;
 mod sharing;
 mod stores;
+pub mod tasks;
 mod training;
 
 use self::framework::{Context, Services};
@@ -29,6 +31,8 @@ pub fn start(context: &Context) -> anyhow::Result<Services> {
             training,
             serving::start(context)?,
             stores::start(context)?,
+            tasks::start(context)?,
+            inspection::start(context),
             nodes::start(context),
         ],
     ))

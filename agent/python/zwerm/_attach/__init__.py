@@ -10,6 +10,7 @@ Start at ``attach``. In this package a *trainer* is that library's ``Trainer`` o
 from datetime import timedelta
 from typing import Any
 
+from zwerm import _arguments
 from zwerm._attach import arguments
 from zwerm._attach.attachment import Attachment
 from zwerm._attach.member import TrainerMember
@@ -20,7 +21,7 @@ _LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
 
 def attach(
     trainer: Any,
-    run: str,
+    run: str | None = None,
     mode: str = "gradients",
     sync_every: int | str | timedelta | None = None,
     *,
@@ -36,6 +37,7 @@ def attach(
     if each machine has data of its own. The other arguments are those of ``Optimizer``,
     except for what the trainer has: the model, the scheduler, clipping and batch size.
     """
+    run = _arguments.run_name(run)
     options = {"run": run, "mode": mode, "sync_every": sync_every, **options}
     arguments.check(options, distinct_data)
     modules = [kind.__module__ for kind in type(trainer).__mro__]

@@ -25,6 +25,7 @@ from zwerm._connection import (
     Connection,
     Message,
 )
+from zwerm._inspection import offer_stacks
 from zwerm._reattach import keep_attached
 from zwerm._sharing.buffer_pool import BufferPool
 from zwerm._sharing.instruction import Instruction
@@ -70,6 +71,7 @@ class SharingSession:
         self._step_lock = threading.Lock()
         self._attach()
         keep_attached(self)
+        offer_stacks(path, self)
 
     @property
     def sent(self) -> dict[int, int]:

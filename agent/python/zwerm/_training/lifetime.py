@@ -43,7 +43,7 @@ class Lifetime:
         self._components = components
         self._loop = loop
         self._pid = os.getpid()
-        self._closed = False
+        self.closed = False
         self._versions: list[int] | None = None
         """The parameters' version counters after the last step."""
         self._is_edited = False
@@ -57,11 +57,11 @@ class Lifetime:
 
     @property
     def is_open(self) -> bool:
-        return not self._closed and os.getpid() == self._pid
+        return not self.closed and os.getpid() == self._pid
 
     def check_open(self) -> None:
         """Raises if the optimizer is closed, or was inherited by a fork."""
-        if self._closed:
+        if self.closed:
             raise Error("this optimizer is closed")
         if not self.is_open:
             raise Error("this optimizer belongs to another process", "make one in each")
@@ -124,9 +124,9 @@ class Lifetime:
         loop = self._loop
         components = self._components
         can_finish = not (
-            self._closed or self.is_stepping or components.ranks.is_dissolved
+            self.closed or self.is_stepping or components.ranks.is_dissolved
         )
-        self._closed = True
+        self.closed = True
         try:
             if finishes and can_finish and isinstance(loop, AllReduceLoop):
                 with self.stepping(), torch.no_grad():

@@ -43,6 +43,7 @@ fn document(keys: &Keys) -> Value {
     let holders = &keys.holders;
     let members = holders.entries.iter().map(|entry| {
         let mut member = json!(entry);
+        member["can_launch"] = json!(entry.can_launch);
         member["revoked_by"] = json!(holders.revoker_of(entry));
         member
     });
@@ -65,7 +66,11 @@ fn print_tables(keys: &Keys) {
     let members = holders.entries.iter().map(|entry| {
         [
             entry.name.to_string(),
-            entry.role.to_string(),
+            format!(
+                "{}{}",
+                entry.role,
+                if entry.can_launch { ", can launch" } else { "" }
+            ),
             short(&entry.key),
             short(&entry.invitation),
             revoked_by(holders.revoker_of(entry)),

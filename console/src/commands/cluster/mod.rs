@@ -17,7 +17,7 @@ use crate::options::GlobalOptions;
 use crate::output;
 
 /// The most addresses in a token. They are sent in every handshake, whose size is limited.
-const MAX_ADDRESSES: usize = 16;
+pub const MAX_ADDRESSES: usize = 16;
 
 /// Make a cluster, invite nodes and people to it, and revoke them
 #[derive(Subcommand)]
@@ -69,7 +69,7 @@ impl Init {
     }
 }
 
-fn parse_cluster_name(text: &str) -> Result<String, String> {
+pub fn parse_cluster_name(text: &str) -> Result<String, String> {
     let is_valid = (1..=64).contains(&text.len()) && zwerm_core::cluster::sanitize(text) == text;
     is_valid
         .then(|| text.to_owned())
@@ -82,6 +82,9 @@ fn parse_cluster_name(text: &str) -> Result<String, String> {
 pub struct Invite {
     #[arg(long, value_enum)]
     role: RoleArgument,
+    /// Let an operator launch tasks, and so run any command on the nodes that allow tasks
+    #[arg(long)]
+    can_launch: bool,
     /// How long it can be used to join; whoever has joined stays
     #[arg(long, value_name = "T", default_value = "7d", value_parser = parse_duration)]
     expires: Duration,
@@ -112,20 +115,19 @@ impl Invite {
     fn run(self, global: &GlobalOptions) -> Result<()> {
         global.check_writable()?;
         let context = Context::load(&global.context_path()?)?;
-        let Some(authority) = &context.authority else {
-            let text = format!(
-                "denied: the context {} does not hold the cluster's authority key",
-                context.path.display()
-            );
-            let hint = "only the operator who ran `zwerm cluster init` can invite";
-            bail!(FailureKind::Denied.because(text).hint(hint));
-        };
+        let authority = context.authority()?;
         let addresses = match self.address.is_empty() {
             true => &context.addresses,
             false => &self.address,
         };
         check_addresses(addresses)?;
-        let invitation = authority.invite(self.role.into(), Some(self.expires), addresses);
+        let invitation = match (self.role, self.can_launch) {
+            (role, false) => authority.invite(role.into(), Some(self.expires), addresses),
+            (RoleArgument::Operator, true) => {
+                authority.invite_launcher(Some(self.expires), addresses)
+            }
+            (_, true) => bail!(Failure::usage("--can-launch goes with --role operator")),
+        };
         // A token that is not logged could not be listed or revoked, so it is logged first.
         self.log(&context, &invitation)?;
         let token = invitation.to_token();
@@ -134,6 +136,7 @@ impl Invite {
                 "token": token,
                 "key": invitation.key(),
                 "role": Role::from(self.role),
+                "can_launch": self.can_launch,
                 "expires_in": self.expires,
             }));
         } else {
@@ -205,6 +208,12 @@ fn check_addresses(addresses: &[String]) -> Result<(), Failure> {
         let hint =
             "give the host name or address, and the port, by which others reach that machine";
         return Err(Failure::usage(text).hint(hint));
+    }
+    if addresses.is_empty() {
+        let hint = "give --address, such as the near end of `ssh -L`";
+        return Err(
+            Failure::usage("no agent of this cluster is known to accept connections").hint(hint),
+        );
     }
     if addresses.len() > MAX_ADDRESSES {
         let text = format!("a token holds at most {MAX_ADDRESSES} addresses");

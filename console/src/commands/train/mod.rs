@@ -3,6 +3,7 @@
 pub mod builtin;
 mod list;
 mod past;
+pub mod safeguard;
 mod save;
 
 use anyhow::{Result, bail};

@@ -88,7 +88,10 @@ impl Save {
             && !self.set_aside
             && let Some(node) = up_to_date_member(&session.cluster_state, run)?
         {
-            return Ok((take_checkpoint(session, run, &node).await?, node));
+            return Ok((
+                take_checkpoint(session, run, &node, CHECKPOINT_LIMIT).await?,
+                node,
+            ));
         }
         let mut kept = session.cluster_state.checkpoints();
         kept.retain(|Copies { checkpoint, .. }| {
@@ -124,7 +127,7 @@ impl Save {
 }
 
 /// The node of a member that has the run's latest state. `None` if the run has no such member.
-fn up_to_date_member(
+pub(super) fn up_to_date_member(
     cluster_state: &ClusterState,
     name: &RunName,
 ) -> Result<Option<NodeName>, Failure> {
@@ -158,15 +161,20 @@ fn up_to_date_member(
 }
 
 /// Has the trainer on that node write a checkpoint at its next step.
-async fn take_checkpoint(session: &Session, run: &RunName, node: &NodeName) -> Result<Checkpoint> {
+pub(super) async fn take_checkpoint(
+    session: &Session,
+    run: &RunName,
+    node: &NodeName,
+    limit: Duration,
+) -> Result<Checkpoint> {
     let began = Instant::now();
     let mut taken = None;
     let action = Action::TakeCheckpoint { run: run.clone() };
     for_each_reply(session, node, action, |reply| {
         if let ReplyPart::Checkpoint { checkpoint } = reply {
             taken = Some(*checkpoint);
-        } else if began.elapsed() >= CHECKPOINT_LIMIT {
-            let text = format!("{node} has given no checkpoint in {CHECKPOINT_LIMIT:?}");
+        } else if began.elapsed() >= limit {
+            let text = format!("{node} has given no checkpoint in {limit:.0?}");
             bail!(
                 FailureKind::TimedOut
                     .because(text)

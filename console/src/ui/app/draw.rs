@@ -160,7 +160,7 @@ fn draw_tabs(frame: &mut Frame, area: Rect, tabs: &Tabs) {
             } else {
                 view.title()
             };
-            // Only the first ten tabs have a digit.
+            // Only the first ten tabs have a digit. The key of Tasks is its initial.
             let mut label = match index {
                 0..10 => format!("{} {title}", (index + 1) % 10),
                 _ => title.to_owned(),

@@ -15,7 +15,7 @@ use crate::ui::{actions, playback};
 const PAGE: isize = 10;
 /// The help for the keys that work in every view. Each view adds its own.
 const HELP: &str = "\
-1-0, Tab     change the view; j, k, arrows, PgUp, PgDn, Home, End select
+1-0, T, Tab  change the view; j, k, arrows, PgUp, PgDn, Home, End select
 Enter, Esc   go into what is selected, and back
 :            any command of the shell, with Tab to complete and Up to recall
 /, f         show only rows with these words (!word: without), or faults
@@ -120,6 +120,9 @@ impl App {
     fn on_overlay_key(&mut self, mut overlay: Overlay, key: KeyCode) -> Effect {
         let is_yes = matches!(key, KeyCode::Char('y' | 'Y'));
         match &mut overlay.content {
+            Content::Confirm(_, plan) if is_yes && plan.requests.is_empty() => {
+                return self.run_line(&plan.shell_line);
+            }
             Content::Confirm(_, plan) if is_yes => return Effect::Send(plan.requests.clone()),
             Content::Confirm(..) => return Effect::None,
             Content::Output(output) if output.question.is_some() => {
@@ -191,6 +194,7 @@ impl App {
             KeyCode::Char('p') => return actions::allreduce(shared, None),
             KeyCode::Char('K') => return actions::kill_node(shared, |_| true),
             KeyCode::Char('s') => return Ok(Outcome::Open(Subject::NewJob)),
+            KeyCode::Char('T') => return Ok(Outcome::Open(Subject::Tasks)),
             KeyCode::Char('?') => self.open_overlay(Content::Help(self.help())),
             KeyCode::Char(':') => self.prompt.open(""),
             KeyCode::Char('0') => self.tabs.switch_to(9),
@@ -234,6 +238,9 @@ impl App {
             Ok(Outcome::Suggest(line)) => self.prompt.open(&line),
             Ok(Outcome::Confirm(question, plan)) => {
                 self.open_overlay(Content::Confirm(question, plan))
+            }
+            Ok(Outcome::Send(plan)) if plan.requests.is_empty() => {
+                return self.run_line(&plan.shell_line);
             }
             Ok(Outcome::Send(plan)) => {
                 self.notify(Tone::Busy, &plan.shell_line);

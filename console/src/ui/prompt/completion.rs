@@ -111,6 +111,7 @@ fn values(arg: &Arg, top_command: &str, cluster_state: Option<&ClusterState>) ->
                     .chain(with_graph),
             )
         }
+        ("task", _) => texts(cluster_state.tasks().iter().map(|part| &part.status.name)),
         ("model", _) => texts(cluster_state.models().iter().map(|model| model.name)),
         ("name", "store") => texts(cluster_state.stores.iter().map(|store| &store.spec.name)),
         ("id" | "ids", "step") => texts(cluster_state.steps().map(|step| &step.id)),

@@ -16,7 +16,6 @@ pub use self::command_output::{CommandEvent, CommandOutput};
 use self::completion::complete;
 pub use self::subprocess::Subprocess;
 use super::widgets::type_into;
-use crate::commands::parsing::split_words;
 
 /// Beyond this many lines of history, the oldest are dropped.
 const MAX_HISTORY: usize = 200;
@@ -83,10 +82,16 @@ impl Prompt {
 
     /// Adds a line to the history, unless it may hold a secret.
     pub fn remember(&mut self, line: &str) {
-        // `redact` does not recognise a damaged token, so no line with `join` is kept.
-        let is_join =
-            split_words(line).is_some_and(|words| words.iter().any(|word| word == "join"));
-        if is_join || redact(line) != line {
+        // `redact` does not recognise a damaged token, so no line with `join` is kept. Nor is
+        // one with `--env`. Quotes are ignored, since the line may have one that is not closed.
+        let is_secret =
+            |word: &str| word == "join" || word == "--env" || word.starts_with("--env=");
+        if line
+            .replace(['"', '\''], "")
+            .split_whitespace()
+            .any(is_secret)
+            || redact(line) != line
+        {
             return;
         }
         self.history.retain(|earlier| earlier != line);

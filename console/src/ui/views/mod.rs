@@ -9,6 +9,7 @@ mod overview;
 mod serving;
 mod steps;
 mod stores;
+mod tasks;
 mod training;
 
 use std::sync::LazyLock;
@@ -28,6 +29,7 @@ pub fn all() -> Vec<Box<dyn View>> {
         Box::<jobs::JobsView>::default(),
         Box::<stores::StoresView>::default(),
         Box::<heat::HeatView>::default(),
+        Box::<tasks::TasksView>::default(),
     ]
 }
 

@@ -1,5 +1,5 @@
-//! Names and ids. Each is validated when it is parsed, so any value of these types is safe to show
-//! and to use in a path.
+//! Names and ids. Each is validated when it is parsed, so any value of these types is safe to show.
+//! The names of nodes, members, stores and jobs are safe to use in a path too.
 //!
 //! A *name*, such as [`NodeName`], is chosen by people and outlasts restarts. An *id*, such as
 //! [`MemberId`], is handed out by one incarnation of an agent.
@@ -136,6 +136,13 @@ name!(
     "store name",
     "use 1 to 64 ASCII letters, digits, '.', '_' or '-', starting with a letter or digit",
     is_word
+);
+name!(
+    /// The name of a task, and by default of its run. It may hold `/` and `..`, so it is no path.
+    TaskName,
+    "task name",
+    "use 1 to 128 bytes of printable text that does not start with '-'",
+    |text: &str| is_run_name(text) && !text.starts_with('-')
 );
 name!(
     JobId,

@@ -78,6 +78,9 @@ pub struct Departure {
     /// The member had committed at least one round.
     #[serde(default)]
     pub had_rounds: bool,
+    /// The exception that ended the trainer.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub exception: Option<String>,
     pub at: Duration,
 }
 

@@ -21,7 +21,7 @@ pub use events::{Event, Level};
 pub use hardware::{Disk, Gpu, Gpus, Readings};
 pub use ids::{
     AttemptId, Incarnation, JobId, MemberId, MemberName, ModelName, NameError, NodeId, NodeName,
-    RequestId, RunName, ServerId, StepId, StoreName,
+    RequestId, RunName, ServerId, StepId, StoreName, TaskName,
 };
 pub use member_log::{
     Departure, Eviction, Incident, IncidentKind, MemberLog, MemberTimings, RoundTiming,
@@ -31,6 +31,6 @@ pub use recent::push_bounded;
 pub use records::{Record, RecordKey, RecordSet, RecordVersion};
 pub use rng::StableRng;
 pub use summary::{NodeSummary, Role, StateFault, StateFaultKind};
-pub use text::{SECRET_PREFIXES, count, list, redact, sanitize, shell_word, show_size};
+pub use text::{SECRET_PREFIXES, count, list, redact, sanitize, shell_word, shorten, show_size};
 pub use time::{Duration, Moment};
 pub use traffic::{HISTORY, LinkRate, Links, Throughput, Traffic};

@@ -24,16 +24,22 @@ fn can_cause(cause: FindingKind, effect: FindingKind) -> bool {
         );
     match cause {
         NodeDown | NodeSuspect | NodeFlapping | LinkCut => {
-            of_absence || matches!(effect, LinkCut | StoreUnavailable | SlowLink | MemberBehind)
+            of_absence
+                || matches!(
+                    effect,
+                    GangIncomplete | LinkCut | StoreUnavailable | SlowLink | MemberBehind
+                )
         }
         GpuFault => {
             matches!(effect, GpuUnusable | WorkerFailed | ServerFailed | LongWait)
                 || matches!(effect, RunVanished | TrainerGone | BlocksMissing)
+                || matches!(effect, TrainerHung | TaskFailed | TaskRestarted)
         }
         DiskHung => matches!(effect, JobStalled | StoreUnavailable),
         DiskFull => matches!(effect, StoreUnavailable | StateUnsaved | CheckpointFailed),
         DescriptorsLow => matches!(effect, StoreUnavailable | StoreRefused),
-        TrainerFrozen => of_absence && !matches!(effect, BlocksMissing | StepFailed),
+        TrainerFrozen | TrainerHung => of_absence && !matches!(effect, BlocksMissing | StepFailed),
+        TaskFailed | TaskRestarted => matches!(effect, RunVanished | TrainerGone | VertexVacant),
         NotFinite | StepFailed | WorkerFailed => {
             matches!(effect, RunVanished | TrainerGone | VertexVacant)
                 || (cause == NotFinite && effect == GraphSplit)

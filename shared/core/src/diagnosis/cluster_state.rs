@@ -11,10 +11,12 @@ use crate::cluster::{
     Duration, Incarnation, JobId, Links, MemberLog, NodeId, NodeName, NodeState, NodeSummary,
     Readings, RunName, Throughput,
 };
+use crate::inspection::Trainer;
 use crate::jobs::JobStatus;
 use crate::serving;
 use crate::sharing::{self, Spread, StoredGraph};
 use crate::store::{self, StoreRecord};
+use crate::tasks::TaskStatus;
 use crate::training::{self, Curve};
 
 /// All that one agent knows of the cluster at one moment.
@@ -64,6 +66,11 @@ pub struct NodeInfo {
     pub averaging_age: Duration,
     #[serde(default)]
     pub jobs: Vec<JobStatus>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tasks: Vec<TaskStatus>,
+    /// The processes of the node's members.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub trainers: Vec<Trainer>,
     #[serde(default)]
     pub training: training::Status,
     #[serde(default)]
@@ -120,6 +127,8 @@ impl NodeInfo {
             averaging: Default::default(),
             averaging_age: Duration::ZERO,
             jobs: Vec::new(),
+            tasks: Vec::new(),
+            trainers: Vec::new(),
             training: Default::default(),
             checkpoints: Default::default(),
             curves: Vec::new(),
@@ -145,6 +154,13 @@ impl NodeInfo {
     pub fn uptime(&self) -> Duration {
         let reported = self.summary.as_ref().map(|summary| summary.uptime);
         reported.unwrap_or_default() + self.summary_age.unwrap_or_default()
+    }
+
+    /// The time since a reading of the node's own wall clock, as of this cluster state.
+    pub fn time_since(&self, unix_ms: i64) -> Duration {
+        let stamped = self.summary.as_ref().and_then(|summary| summary.unix_ms);
+        let before_summary = stamped.unwrap_or(unix_ms).saturating_sub(unix_ms) as f64 / 1e3;
+        (before_summary + self.summary_age.unwrap_or_default().as_secs_f64()).into()
     }
 
     pub fn id(&self) -> Option<NodeId> {

@@ -53,7 +53,10 @@ fn finding(
     let members: Vec<_> = all.iter().map(|(_, left)| left.member.clone()).collect();
     let who = list(&members);
     let is_stuck = rest.is_some_and(|rest| !rest.goes_on_without(&[]));
-    let (kind, text, then) = match has_vanished {
+    let raised = all
+        .iter()
+        .find_map(|(_, left)| Some((&left.member, left.exception.as_ref()?)));
+    let (kind, mut text, then) = match has_vanished {
         true => (
             FindingKind::RunVanished,
             format!("run {run} has no trainer left: {who} vanished without closing, {ago} ago"),
@@ -72,8 +75,15 @@ fn finding(
             "started again, it rejoins",
         ),
     };
+    let advice = match raised {
+        Some((member, exception)) => {
+            text += &format!("; {member} raised {exception}");
+            "its output has the traceback"
+        }
+        None => "look in its output and in dmesg for a crash or an out-of-memory kill",
+    };
     let remedy = format!(
-        "look in its output and in dmesg for a crash or an out-of-memory kill; {then}, or `zwerm evict --run {} MEMBER` accepts the loss",
+        "{advice}; {then}, or `zwerm evict --run {} MEMBER` accepts the loss",
         shell_word(run.as_str())
     );
     // A script that fails as it starts has lost nothing, and its user is still looking at it.

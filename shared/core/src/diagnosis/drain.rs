@@ -8,6 +8,7 @@ use serde::Serialize;
 use super::{ClusterState, NodeInfo, Run, RunGraph, ServedModel};
 use crate::cluster::{NodeName, count, list, sanitize};
 use crate::serving::Server;
+use crate::tasks::{RestartPolicy, TaskStatus};
 
 /// How much a drain would hurt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -32,9 +33,11 @@ impl NodeInfo {
         let trainers = self.training.builtin.iter();
         let runs = runs.chain(trainers.filter(|t| !t.state.has_ended()).map(|t| &t.run));
         let jobs = self.jobs.iter().filter(|job| !job.state.has_ended());
+        let tasks = self.tasks.iter().filter(|task| task.pid.is_some());
         let work = (runs.map(|run| format!("run {run}")))
             .chain((self.serving.servers.iter()).map(|s| format!("a server of {}", s.model)))
-            .chain(jobs.map(|job| format!("job {}", job.id)));
+            .chain(jobs.map(|job| format!("job {}", job.id)))
+            .chain(tasks.map(|task| format!("task {}", task.name)));
         BTreeSet::from_iter(work).into_iter().collect()
     }
 }
@@ -67,6 +70,8 @@ impl ClusterState {
             let text = format!("job {} is finished first", job.id);
             costs.push((Impact::Harmless, text));
         }
+        let tasks = node.tasks.iter().filter(|task| !task.state.has_ended());
+        costs.extend(tasks.map(|task| cost_to_task(task, node)));
         for store in self.stores.iter().filter(|store| store.spec.home == *name) {
             let text = format!(
                 "store {} has its home there, and is unavailable once the agent is stopped",
@@ -88,6 +93,30 @@ impl ClusterState {
         };
         costs.into_iter().map(cost).collect()
     }
+}
+
+/// What a task loses. What its trainers lose is counted with their runs.
+fn cost_to_task(task: &TaskStatus, node: &NodeInfo) -> (Impact, String) {
+    let name = &task.name;
+    let trains = node
+        .trainers
+        .iter()
+        .any(|trainer| trainer.task.as_ref() == Some(name));
+    let (impact, text) = match task.restart {
+        RestartPolicy::Never if trains => {
+            (Impact::Breaks, "loses its agent, and is never restarted")
+        }
+        RestartPolicy::Never => (Impact::Harmless, "is finished first"),
+        RestartPolicy::Gang => (Impact::Breaks, "is a gang, and pauses on all its nodes"),
+        RestartPolicy::Member if trains => {
+            (Impact::Harmless, "is stopped there, and rejoins later")
+        }
+        RestartPolicy::Member => (
+            Impact::Breaks,
+            "is stopped there, and later starts from its beginning",
+        ),
+    };
+    (impact, format!("task {name} {text}"))
 }
 
 /// What an averaging run loses without `node`.

@@ -12,6 +12,7 @@ mod drain;
 mod evidence;
 mod findings;
 mod graphs;
+mod hangs;
 mod hardware;
 mod jobs;
 mod links;
@@ -27,6 +28,7 @@ mod sharing;
 mod state_folder;
 mod steps;
 mod stores;
+mod tasks;
 #[cfg(test)]
 mod tests;
 mod training;
@@ -44,6 +46,7 @@ pub use remedies::{Effect, Remedy};
 pub use runs::{Run, RunMember};
 pub use state_folder::of_faults as state_findings;
 pub use stores::{StoreEndpoint, StoreInfo};
+pub use tasks::TaskPart;
 pub use training::describe_loading;
 
 /// Finds what needs an operator's attention: each cause once, the gravest first.
@@ -54,6 +57,8 @@ pub fn diagnose(cluster: &ClusterState) -> Vec<Finding> {
     findings.extend(hardware::findings(cluster));
     findings.extend(state_folder::findings(cluster));
     findings.extend(steps::findings(cluster, &runs));
+    findings.extend(runs.iter().filter_map(hangs::finding));
+    findings.extend(tasks::findings(cluster));
     findings.extend(pace::findings(cluster, &runs));
     findings.extend(departures::findings(cluster, &runs));
     findings.extend(training::findings(cluster, &runs));

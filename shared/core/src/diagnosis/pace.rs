@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{ClusterState, Finding, FindingKind, Remedy, Run, RunMember, Severity};
+use super::{ClusterState, Finding, FindingKind, Remedy, Run, RunMember, Severity, hangs};
 use crate::averaging::StepStatus;
 use crate::cluster::{Duration, NodeName, RoundTiming, list, shell_word, show_size};
 
@@ -331,7 +331,11 @@ fn stalled(run: &Run) -> Option<Finding> {
             .with_severity(severity)
             .in_run(name)
             .on(nodes)
-            .with_remedies([Remedy::RequestRound(name.clone())])
+            .with_evidence(run.trainers().filter_map(hangs::whereabouts).take(3))
+            .with_remedies([
+                Remedy::RequestRound(name.clone()),
+                Remedy::ShowStacks(name.clone(), Vec::new()),
+            ])
     })
 }
 

@@ -26,10 +26,12 @@ pub enum Part {
     #[serde(rename = "logbook")]
     MemberLog,
     Links,
+    Tasks,
+    Trainers,
 }
 
 impl Part {
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 12] = [
         Self::Summary,
         Self::Members,
         Self::Jobs,
@@ -40,6 +42,8 @@ impl Part {
         Self::Store,
         Self::MemberLog,
         Self::Links,
+        Self::Tasks,
+        Self::Trainers,
     ];
 }
 
@@ -130,6 +134,8 @@ impl NodeInfo {
                     (self.store, self.store_age) = (take(&mut node.store), node.store_age)
                 }
                 Part::MemberLog => self.member_log = take(&mut node.member_log),
+                Part::Tasks => self.tasks = take(&mut node.tasks),
+                Part::Trainers => self.trainers = take(&mut node.trainers),
                 Part::Links => self.links = take(&mut node.links),
             }
         }

@@ -5,7 +5,7 @@
 use serde::ser::{Serialize, SerializeStruct, Serializer};
 
 use crate::cluster::{
-    JobId, MemberName, ModelName, NodeName, RunName, StoreName, list, shell_word,
+    JobId, MemberName, ModelName, NodeName, RunName, StoreName, TaskName, list, shell_word,
 };
 
 /// How much harm a remedy can do. A finding lists its remedies in this order.
@@ -59,6 +59,15 @@ pub enum Remedy {
     CloseStore(StoreName),
     ShowJobs,
     CancelJob(JobId),
+    /// Shows the stacks of these members, or of all if the list is empty.
+    ShowStacks(RunName, Vec<MemberName>),
+    ShowTasks,
+    ShowTaskLogs(TaskName, Vec<NodeName>),
+    /// Restarts a task on nodes where all its trainers are out of action.
+    RestartTask(TaskName, Vec<NodeName>),
+    /// Restarts a task where that may interrupt healthy work, or fail in the same way again.
+    RetryTask(TaskName, Vec<NodeName>),
+    StopTask(TaskName),
 }
 
 /// Makes the words of a command from any values that can be displayed.
@@ -66,10 +75,17 @@ macro_rules! words {
     ($($word:expr),+) => { vec![$($word.to_string()),+] };
 }
 
+fn with_commas(nodes: &[NodeName]) -> String {
+    let names: Vec<_> = nodes.iter().map(NodeName::as_str).collect();
+    names.join(",")
+}
+
 impl Remedy {
     pub fn effect(&self) -> Effect {
         match self {
-            Self::Evict(..) | Self::Trigger(_) | Self::RequestRound(_) => Effect::Repairs,
+            Self::Evict(..) | Self::Trigger(_) | Self::RequestRound(_) | Self::RestartTask(..) => {
+                Effect::Repairs
+            }
             Self::ShowMembers(_)
             | Self::ShowRounds(_)
             | Self::ShowTraining(_)
@@ -83,6 +99,9 @@ impl Remedy {
             | Self::ShowServing(_)
             | Self::TryModel(..)
             | Self::ShowStore(_)
+            | Self::ShowStacks(..)
+            | Self::ShowTasks
+            | Self::ShowTaskLogs(..)
             | Self::ShowJobs => Effect::Shows,
             // `Resume` undoes an operator's choice, and `AcceptLoss` hides a crash that should be
             // looked at first.
@@ -95,6 +114,8 @@ impl Remedy {
             | Self::Drain(_)
             | Self::StopServing(..)
             | Self::CloseEndpoint(..)
+            | Self::RetryTask(..)
+            | Self::StopTask(_)
             | Self::CancelJob(_) => Effect::Disrupts,
             Self::Forget(_)
             | Self::ForgetSetAside(_)
@@ -141,6 +162,18 @@ impl Remedy {
             Self::CloseStore(store) => format!("delete store {store}"),
             Self::ShowJobs => "list the jobs".to_owned(),
             Self::CancelJob(job) => format!("cancel job {job}"),
+            Self::ShowStacks(_, members) if members.is_empty() => {
+                "show the trainers' stacks".to_owned()
+            }
+            Self::ShowStacks(_, members) => format!("show the stack of {}", list(members)),
+            Self::ShowTasks => "list the tasks".to_owned(),
+            Self::ShowTaskLogs(task, nodes) => {
+                format!("show the output of task {task} on {}", list(nodes))
+            }
+            Self::RestartTask(task, nodes) | Self::RetryTask(task, nodes) => {
+                format!("restart task {task} on {}", list(nodes))
+            }
+            Self::StopTask(task) => format!("stop task {task} on all its nodes"),
         }
     }
 
@@ -166,10 +199,7 @@ impl Remedy {
             Self::ShowGraph(run) => words!["graph", "show", "--run", run],
             Self::RewireAsRing(run) => words!["graph", "set", "--run", run, "--kind", "ring"],
             Self::ShowEvents(nodes) if nodes.is_empty() => words!["events"],
-            Self::ShowEvents(nodes) => {
-                let names: Vec<_> = nodes.iter().map(NodeName::as_str).collect();
-                words!["events", "--nodes", names.join(",")]
-            }
+            Self::ShowEvents(nodes) => words!["events", "--nodes", with_commas(nodes)],
             Self::ShowNodes => words!["nodes"],
             Self::ShowNode(node) => words!["node", "show", node],
             Self::Drain(node) => words!["node", "drain", node],
@@ -200,6 +230,25 @@ impl Remedy {
             Self::CloseStore(store) => words!["store", "close", store],
             Self::ShowJobs => words!["job", "list"],
             Self::CancelJob(job) => words!["job", "cancel", job],
+            Self::ShowStacks(run, members) => {
+                let mut words = words!["stack", "--run", run];
+                words.extend(members.iter().map(MemberName::to_string));
+                words
+            }
+            Self::ShowTasks => words!["task", "list"],
+            Self::ShowTaskLogs(task, nodes) => words![
+                "task",
+                "logs",
+                task,
+                "--nodes",
+                with_commas(nodes),
+                "--tail",
+                100
+            ],
+            Self::RestartTask(task, nodes) | Self::RetryTask(task, nodes) => {
+                words!["task", "restart", task, "--nodes", with_commas(nodes)]
+            }
+            Self::StopTask(task) => words!["task", "stop", task],
         }
     }
 

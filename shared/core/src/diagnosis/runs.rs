@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use super::{ClusterState, NodeInfo};
 use crate::averaging::{MemberRole, MemberStatus, Stage, StepStatus};
 use crate::cluster::{Duration, MemberName, NodeState, RoundTiming, RunName};
+use crate::inspection::Trainer;
 use crate::training::{ChartPoint, Curve, Loading, NodeCurve, resample};
 
 /// One member of a run, with its node.
@@ -32,6 +33,18 @@ impl<'a> RunMember<'a> {
     pub fn is_evicted(&self) -> bool {
         let MemberStatus { run, name, .. } = self.status;
         self.node.member_log.eviction(run, name).is_some()
+    }
+
+    /// The member's process, if its agent can see it.
+    pub fn trainer(&self) -> Option<&'a Trainer> {
+        let MemberStatus { run, name, .. } = self.status;
+        let mut trainers = self.node.trainers.iter();
+        trainers.find(|trainer| trainer.run == *run && trainer.member == *name)
+    }
+
+    /// Whether a task has started the member's trainer.
+    pub fn is_of_task(&self) -> bool {
+        self.trainer().is_some_and(|trainer| trainer.task.is_some())
     }
 
     pub fn loading(&self) -> Option<&'a Loading> {

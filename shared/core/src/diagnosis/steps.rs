@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::findings::{GRAVE_WAIT, LONG_WAIT};
-use super::{ClusterState, Finding, FindingKind, Pacing, Remedy, Run, RunMember, Severity};
+use super::{ClusterState, Finding, FindingKind, Pacing, Remedy, Run, RunMember, Severity, hangs};
 use crate::averaging::{Fault, FaultKind, Outcome, StepStatus, Wait, WaitKind};
 use crate::cluster::{Duration, IncidentKind, MemberName, RunName, list, shell_word};
 
@@ -267,7 +267,14 @@ fn frozen_or_evicted(run: &Run, member: &RunMember) -> Option<Finding> {
     };
     let text = format!("{state}, and run {run} {consequence} without it");
     let finding = Finding::new(format!("frozen:{run}:{name}"), kind, text, remedy);
-    let finding = finding.with_remedies([Remedy::ShowMembers(run.clone())]);
+    // An evicted member may only be in a long evaluation.
+    let restart = hangs::restart_of(&[*member]).map(|restart| match restart {
+        Remedy::RestartTask(task, nodes) if eviction.is_some() => Remedy::RetryTask(task, nodes),
+        restart => restart,
+    });
+    let finding = finding
+        .with_remedies(restart)
+        .with_remedies([Remedy::ShowMembers(run.clone())]);
     Some(
         finding
             .with_severity(severity)

@@ -124,7 +124,7 @@ async fn forward(cluster: &Cluster, to: &NodeName, signed: Signed) -> CommandRes
 }
 
 /// Connects to node `to` as a console, sends it the request, and relays its updates. This lasts
-/// until the real console disconnects, which it does when the answer ends or falls silent.
+/// until the answer ends, or the real console disconnects, which it does if the answer falls silent.
 async fn forward_stream(
     cluster: &Cluster,
     to: &NodeName,
@@ -140,7 +140,13 @@ async fn forward_stream(
     Cbor.write(&mut lane, &Request::Stream { request }).await?;
     loop {
         let update = Cbor.read(&mut lane).await?;
-        if updates.send(update).await.is_err() {
+        let is_last = matches!(
+            update,
+            Update::Part {
+                part: ReplyPart::Done | ReplyPart::Failed(_)
+            }
+        );
+        if updates.send(update).await.is_err() || is_last {
             return Ok(());
         }
     }

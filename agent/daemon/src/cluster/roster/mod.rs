@@ -88,6 +88,7 @@ fn entry_for(identity: &Identity) -> RosterEntry {
         name: identity.name.clone(),
         key: identity.key.clone(),
         role: identity.role,
+        can_launch: identity.can_launch,
         invitation: identity.invitation.clone(),
     }
 }

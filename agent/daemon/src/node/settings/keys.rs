@@ -5,13 +5,13 @@ use zwerm_proto::units::{parse_address, parse_bandwidth, parse_size};
 use zwerm_proto::{Failure, FailureKind};
 
 use super::Settings;
-use super::values::{between, group, lanes, list_of, parsed, path, span, text};
+use super::values::{between, boolean, group, lanes, list_of, parsed, path, span, text};
 
 type Setter = fn(&mut Settings, &Value) -> Result<(), String>;
 
 /// Every key, with the function that parses its value into the settings. `docs/agent.md` describes
 /// each.
-pub const KEYS: [(&str, Setter); 27] = [
+pub const KEYS: [(&str, Setter); 29] = [
     ("name", |s, v| parsed(v).map(|name| s.name = Some(name))),
     ("state_dir", |s, v| {
         path(&text(v)?).map(|path| s.state_dir = Some(path))
@@ -57,6 +57,9 @@ pub const KEYS: [(&str, Setter); 27] = [
             Err("write HOST:PORT".to_owned())
         }
     }),
+    ("net.peers", |s, v| {
+        list_of(v, parse_address).map(|peers| s.peers = peers)
+    }),
     ("net.threads", |s, v| {
         between(v, 1, 256).map(|threads| s.threads = threads)
     }),
@@ -93,6 +96,9 @@ pub const KEYS: [(&str, Setter); 27] = [
     }),
     ("serving.replay_memory", |s, v| {
         parse_size(&text(v)?).map(|bytes| s.replay_memory = bytes)
+    }),
+    ("tasks.enabled", |s, v| {
+        boolean(v).map(|is_enabled| s.tasks_enabled = is_enabled)
     }),
     ("worker.program", |s, v| {
         path(&text(v)?).map(|path| s.worker = Some(path))

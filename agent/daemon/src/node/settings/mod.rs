@@ -54,6 +54,10 @@ pub struct Settings {
     pub serving_queue: usize,
     /// The most bytes of hops' inputs that this node keeps, over all requests, to replay them.
     pub replay_memory: u64,
+    /// Operators who have the right may run commands on this node.
+    pub tasks_enabled: bool,
+    /// Addresses of other agents, which are dialled like those in the token.
+    pub peers: Vec<String>,
     /// The address of the Prometheus endpoint.
     pub metrics: Option<String>,
 }
@@ -85,6 +89,8 @@ impl Default for Settings {
             worker: None,
             serving_queue: 64,
             replay_memory: 1 << 30,
+            tasks_enabled: false,
+            peers: Vec::new(),
             metrics: None,
         }
     }

@@ -25,6 +25,14 @@ pub fn parsed<T: FromStr<Err: Display>>(value: &Value) -> Result<T, String> {
         .map_err(|error: T::Err| error.to_string())
 }
 
+pub fn boolean(value: &Value) -> Result<bool, String> {
+    let word = || text(value).ok()?.to_lowercase().parse().ok();
+    value
+        .as_bool()
+        .or_else(word)
+        .ok_or("write true or false".to_owned())
+}
+
 /// Reads a duration, such as `2s`.
 pub fn span(value: &Value) -> Result<Duration, String> {
     let span = parse_duration(&text(value)?)?;

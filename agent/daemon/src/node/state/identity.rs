@@ -2,14 +2,14 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 use zwerm_core::cluster::{Incarnation, NodeName, Role, StateFaultKind};
 use zwerm_local::paths;
-use zwerm_net::{Credential, Invitation};
+use zwerm_net::{Credential, Identity, Invitation};
 use zwerm_proto::handshake::RefusalKind;
 use zwerm_proto::{Failure, FailureKind};
 
@@ -24,6 +24,17 @@ const COUNTER: &str = "incarnation-";
 struct IdentityFile {
     credential: String,
     incarnation: Incarnation,
+}
+
+/// Whose state folder that is, whether or not its agent runs.
+pub fn stored_identity(folder: &Path) -> Option<Identity> {
+    let file: IdentityFile = serde_json::from_slice(&fs::read(folder.join(IDENTITY)).ok()?).ok()?;
+    Some(
+        Credential::from_text(&file.credential)
+            .ok()?
+            .identity()
+            .clone(),
+    )
 }
 
 impl StateDir {

@@ -18,6 +18,7 @@ use zwerm_local::{files, paths};
 use zwerm_proto::{Failure, FailureKind};
 
 pub use self::file::{Reading, StateFile};
+pub use self::identity::stored_identity;
 use super::clock;
 
 /// The version of every file in the folder.

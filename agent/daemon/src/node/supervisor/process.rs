@@ -7,6 +7,7 @@ use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
 
+use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::net::unix::pipe::Receiver;
 use zwerm_core::cluster::{Duration, sanitize};
@@ -86,13 +87,15 @@ impl ChildProcess {
         self.child.stdin = None;
     }
 
-    /// Waits for the process to exit, and kills it if that takes longer than `grace`.
+    /// Waits for the process to exit, and kills its process group if that takes longer than `grace`.
     pub async fn wait_or_kill(mut self, grace: Duration) -> io::Result<ExitStatus> {
         let deadline = clock::now() + grace;
         loop {
             match self.child.try_wait()? {
                 Some(status) => return Ok(status),
-                None if clock::now() >= deadline => self.child.kill()?,
+                None if clock::now() >= deadline => {
+                    kill_process_group(Pid::from_child(&self.child), Signal::KILL)?
+                }
                 None => {}
             }
             clock::sleep(EXIT_POLL_INTERVAL).await;

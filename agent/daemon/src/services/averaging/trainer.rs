@@ -224,7 +224,9 @@ impl TrainerSession {
             .insert(self.service.attach(spec, buffers).await?)
             .info;
         if attach.role != MemberRole::Auxiliary {
-            self.service.round_log.attached((&info.run, &info.name));
+            self.service
+                .round_log
+                .attached((&info.run, &info.name), self.pid);
         }
         let watchdog =
             process.map(|process| self.service.clone().watch_trainer(info.clone(), process));

@@ -3,6 +3,7 @@
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
+use zwerm_proto::Failure;
 use zwerm_proto::command::CommandResult;
 use zwerm_proto::handshake::Signed;
 
@@ -26,6 +27,13 @@ pub struct Handler {
     pub beyond_this_node: Option<String>,
     /// A drained node refuses the command.
     pub is_refused_when_drained: bool,
+    /// The command runs the caller's code, so the role `operator` is not enough.
+    pub needs_launch_right: bool,
+    /// Why this node's settings forbid the command, whoever gives it.
+    pub denial: Option<Failure>,
+    /// A streamed command is logged as an event only with this, since most only read. Any other
+    /// command always is.
+    pub is_audited: bool,
 }
 
 /// Where a command runs. The constructors of `Handler` describe each kind.
@@ -93,6 +101,9 @@ impl Handler {
             execution,
             beyond_this_node: None,
             is_refused_when_drained: false,
+            needs_launch_right: false,
+            denial: None,
+            is_audited: false,
         }
     }
 }

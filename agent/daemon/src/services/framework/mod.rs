@@ -8,6 +8,7 @@ mod registry;
 mod round_log;
 mod service;
 mod stream;
+mod trainers;
 pub mod watchdog;
 
 pub use self::command::{Caller, Execution, Handler};
@@ -17,3 +18,4 @@ pub use self::registry::Services;
 pub use self::round_log::{LeaveReason, RoundLog};
 pub use self::service::Service;
 pub use self::stream::Stream;
+pub use self::trainers::{Activity, MAX_COMMAND_CHARS, MAX_EXCEPTION_CHARS};

@@ -7,15 +7,13 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use zwerm_core::cluster::{
     Departure, Duration, Eviction, Incident, IncidentKind, Level, MemberLog, MemberName, Moment,
-    RoundTiming, RunName,
+    RoundTiming, RunName, TaskName,
 };
 use zwerm_proto::peer::topic;
 
+use super::trainers::{Member, Trainers};
 use crate::cluster::{Cluster, Observer};
 use crate::node::clock;
-
-/// Identifies a member by run and name. Unlike its id, these survive a restart of its trainer.
-type Member<'a> = (&'a RunName, &'a MemberName);
 
 /// The least time between two announcements of timings, as a share of the summaries' interval.
 const MIN_ANNOUNCEMENT_GAP: f64 = 0.4;
@@ -46,6 +44,7 @@ impl LeaveReason {
 pub struct RoundLog {
     cluster: Arc<Cluster>,
     state: Mutex<State>,
+    pub trainers: Trainers,
 }
 
 #[derive(Default)]
@@ -68,12 +67,18 @@ struct Timing {
 
 impl RoundLog {
     pub fn new(cluster: Arc<Cluster>) -> Self {
-        let state = Mutex::default();
-        Self { cluster, state }
+        Self {
+            cluster,
+            state: Mutex::default(),
+            trainers: Trainers::default(),
+        }
     }
 
     /// Starts timing a trainer's member. Other members, such as a job's, are not timed.
-    pub fn attached(&self, (run, member): Member) {
+    pub fn attached(&self, (run, member): Member, pid: Option<i32>) {
+        if let Some(pid) = pid {
+            self.trainers.attached((run, member), pid);
+        }
         self.change(|state| {
             state
                 .timings
@@ -84,6 +89,7 @@ impl RoundLog {
 
     /// The trainer has finished computing, and has handed over its tensors.
     pub fn tensors_ready(&self, (run, member): Member) {
+        self.trainers.entered_round((run, member));
         if let Some(timing) = self
             .state
             .lock()
@@ -98,6 +104,8 @@ impl RoundLog {
     /// round's number and its transfer time, if the step had one. A member's first step is not
     /// recorded, since its compute time would include the trainer's start-up.
     pub fn step_ended(&self, (run, member): Member, round: Option<(u64, Duration)>) {
+        self.trainers
+            .left_round((run, member), round.map(|(round, _)| round));
         let now = clock::now();
         let state = &mut *self.state.lock();
         let Some(timing) = state.timings.get_mut(&(run.clone(), member.clone())) else {
@@ -141,18 +149,25 @@ impl RoundLog {
 
     /// Records and logs that a member has left.
     pub fn detached(&self, (run, member): Member, reason: LeaveReason) {
+        let has_vanished = reason == LeaveReason::TrainerGone;
+        let leaving = self.trainers.detached((run, member), has_vanished);
+        let raised = leaving
+            .exception
+            .as_ref()
+            .map_or(String::new(), |text| format!(", after raising {text}"));
         self.change(|state| {
             if let Some(timing) = state.timings.remove(&(run.clone(), member.clone())) {
                 state.member_log.depart(Departure {
                     run: run.clone(),
                     member: member.clone(),
-                    vanished: reason == LeaveReason::TrainerGone,
+                    vanished: has_vanished && !leaving.is_expected,
+                    exception: leaving.exception,
                     had_rounds: timing.had_rounds,
                     at: clock::uptime(),
                 });
             }
         });
-        let text = format!("run {run}: {member} {}", reason.as_str());
+        let text = format!("run {run}: {member} {}{raised}", reason.as_str());
         self.cluster
             .events
             .log(Level::Info, "member_detached", text);
@@ -190,6 +205,13 @@ impl RoundLog {
     /// Stops reporting the member's departure. Returns whether one was being reported.
     pub fn accept_loss(&self, (run, member): Member) -> bool {
         self.change(|state| state.member_log.forget_departure(run, member))
+    }
+
+    /// An operator has stopped or removed the task, and so accepts the loss of its members.
+    pub fn forget_task(&self, name: &TaskName) {
+        for (run, member) in self.trainers.forget_task(name) {
+            self.accept_loss((&run, &member));
+        }
     }
 
     /// Makes a change that is announced without delay.

@@ -10,9 +10,12 @@ use zwerm_proto::console::ReplyPart;
 /// A listener that has had no part for this long is told what the task is waiting for.
 const KEEP_ALIVE: Duration = Duration::from_secs(1);
 
+type FailureHook = Box<dyn FnOnce(&Failure) + Send + Sync>;
+
 pub struct Stream {
     parts: mpsc::Receiver<ReplyPart>,
     waiting_for: Box<dyn Fn() -> String + Send + Sync>,
+    on_failure: Option<FailureHook>,
     _task: AbortOnDropHandle<()>,
 }
 
@@ -36,6 +39,7 @@ impl Stream {
         Self {
             parts,
             waiting_for: Box::new(waiting_for),
+            on_failure: None,
             _task: AbortOnDropHandle::new(task),
         }
     }
@@ -56,11 +60,26 @@ impl Stream {
         )
     }
 
+    /// Calls `hook` if the answer ends in a failure.
+    pub fn on_failure(self, hook: impl FnOnce(&Failure) + Send + Sync + 'static) -> Self {
+        Self {
+            on_failure: Some(Box::new(hook)),
+            ..self
+        }
+    }
+
     /// Returns the next part, or `Waiting` if none comes in time. The last part is `Done` or
     /// `Failed`.
     pub async fn next(&mut self) -> Option<ReplyPart> {
         match tokio::time::timeout(KEEP_ALIVE.into(), self.parts.recv()).await {
-            Ok(part) => part,
+            Ok(part) => {
+                if let Some(ReplyPart::Failed(failure)) = &part
+                    && let Some(hook) = self.on_failure.take()
+                {
+                    hook(failure);
+                }
+                part
+            }
             Err(_) => Some(ReplyPart::Waiting {
                 text: (self.waiting_for)(),
             }),

@@ -2,6 +2,7 @@
 //! them, reading their logs, and testing their links.
 
 mod doctor;
+mod introductions;
 mod logs;
 mod probes;
 
@@ -12,8 +13,9 @@ use zwerm_proto::FailureKind;
 use zwerm_proto::command::{Action, CommandResult, NodeAction};
 use zwerm_proto::console::{ReplyPart, Request};
 
+use self::introductions::Introductions;
 use self::probes::Probes;
-use super::framework::{Caller, Context, Handler, Service, Stream};
+use super::framework::{Caller, Context, Handler, LocalSession, Service, Stream};
 use crate::cluster::{Cluster, Observer};
 use crate::node::supervisor::Workers;
 
@@ -48,6 +50,12 @@ impl Service for NodeService {
             }),
             _ => return None,
         })
+    }
+
+    fn local_session(self: Arc<Self>, _pid: Option<i32>) -> Option<Box<dyn LocalSession>> {
+        Some(Box::new(Introductions {
+            cluster: self.cluster.clone(),
+        }))
     }
 
     fn query(self: Arc<Self>, request: &Request) -> Option<Stream> {

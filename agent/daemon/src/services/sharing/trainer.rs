@@ -130,7 +130,7 @@ impl TrainerSession {
         let (member, name, vertex) = attached.map_err(to_failure)?;
         self.member = Some(member.clone());
 
-        service.round_log.attached((run, &name));
+        service.round_log.attached((run, &name), self.pid);
         let size = show_size(layout.bytes() as u64);
         let text = format!("{name} joined run {run} at vertex {vertex}, with {size} of tensors");
         cluster.events.log(Level::Info, "member_attached", text);
@@ -216,6 +216,7 @@ async fn step_request(
             seconds,
             loss,
         } => {
+            service.round_log.trainers.stepped(run_and_name);
             service.losses.record(&run, seconds, samples, loss);
             return run_status(service, member);
         }

@@ -62,6 +62,11 @@ impl TrainingService {
     ) -> Result<LocalReply, Failure> {
         let member = self.runs.member(id)?;
         let run = &member.run;
+        let trainers = &self.round_log.trainers;
+        match request {
+            TrainAction::Report { .. } => trainers.stepped((run, &member.name)),
+            _ => trainers.heard((run, &member.name)),
+        }
         let mut loaded = None;
         let mut supposed_position = None;
         let mut final_checkpoint = None;

@@ -15,7 +15,7 @@ use crate::show;
 use crate::theme::Tone;
 use crate::ui::actions;
 use crate::ui::rows::move_selection;
-use crate::ui::shared::Shared;
+use crate::ui::shared::{Plan, Shared};
 use crate::ui::view::{KeyHint, KeyResult, Outcome, Subject, View, ViewContext};
 use crate::ui::widgets::{Table, Text, lines, panel, plain, severity_mark, wrap_toned};
 
@@ -49,7 +49,15 @@ impl NodesView {
         for cost in costs.iter().take(MAX_COSTS) {
             question.push(format!("  {}", show::cost(cost)));
         }
-        let plan = shared.plan(&Drain::new(name.clone()))?;
+        let mut plan = shared.plan(&Drain::new(name.clone()))?;
+        // The command takes a checkpoint before it ends a task's trainers.
+        if find_node(cluster_state, name)?
+            .trainers
+            .iter()
+            .any(|trainer| trainer.task.is_some())
+        {
+            plan = Plan::command(plan.shell_line);
+        }
         Ok(Outcome::Confirm(question, plan))
     }
 

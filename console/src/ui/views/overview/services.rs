@@ -1,10 +1,11 @@
-//! The Overview's line for each of the first few models, stores and jobs.
+//! The Overview's line for each of the first few tasks, models, stores and jobs.
 
 use std::collections::BTreeSet;
 
 use zwerm_core::cluster::count;
-use zwerm_core::diagnosis::{ClusterState, ServedModel, StoreInfo};
+use zwerm_core::diagnosis::{ClusterState, ServedModel, StoreInfo, TaskPart};
 use zwerm_core::jobs::JobStatus;
+use zwerm_core::tasks::TaskState;
 
 use crate::show;
 use crate::theme::{Theme, Tone};
@@ -15,9 +16,12 @@ use crate::ui::widgets::Text;
 const MAX_LINES: usize = 2;
 const BAR_WIDTH: usize = 10;
 
-/// Returns the lines: the models first, then the stores, then the jobs.
+/// Returns the lines: the tasks that have not ended, and then the models, stores and jobs.
 pub fn summary_lines(cluster_state: &ClusterState, theme: Theme) -> Vec<Text> {
-    let mut lines = Vec::new();
+    let parts = cluster_state.tasks();
+    let tasks = parts.chunk_by(|a, b| a.status.name == b.status.name);
+    let active = tasks.filter(|parts| parts.iter().any(|part| !part.status.state.has_ended()));
+    let mut lines: Vec<_> = active.take(MAX_LINES).map(task_line).collect();
     for model in cluster_state.models().iter().take(MAX_LINES) {
         lines.push(model_line(model, theme));
     }
@@ -38,6 +42,27 @@ pub fn summary_lines(cluster_state: &ClusterState, theme: Theme) -> Vec<Text> {
         lines.push(job_line(cluster_state, share, theme));
     }
     lines
+}
+
+/// `parts` are those of one task.
+fn task_line(parts: &[TaskPart]) -> Text {
+    let is_running = |part: &&TaskPart| part.status.state == TaskState::Running && !part.is_lost();
+    let running = parts.iter().filter(is_running).count();
+    let restarts = parts.iter().map(|part| part.status.restarts as usize).sum();
+    let text = format!(
+        "task {} runs on {running} of {}, after {}",
+        parts[0].status.name,
+        count(parts.len(), "node"),
+        count(restarts, "restart")
+    );
+    (
+        text,
+        if running == parts.len() {
+            Tone::Plain
+        } else {
+            Tone::Warning
+        },
+    )
 }
 
 fn model_line(model: &ServedModel, theme: Theme) -> Text {

@@ -1,0 +1,1 @@
+"""Tests of hosts, tasks, and what agents see inside trainers."""
