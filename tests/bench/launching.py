@@ -42,9 +42,7 @@ def fan_out(folder: Path) -> float:
                 # The cluster's gossip about the stop would otherwise be timed too.
                 time.sleep(2)
     one, all_nodes = map(statistics.median, times.values())
-    print(
-        f"  a launch on 1 node: {one * 1e3:.0f} ms; on {NODES}: {all_nodes * 1e3:.0f} ms"
-    )
+    print(f"  on 1 node: {one * 1e3:.0f} ms; on {NODES}: {all_nodes * 1e3:.0f} ms")
     return all_nodes / one
 
 

@@ -81,6 +81,8 @@ pub fn with_its_type<C: Check>(sample: &Value, how: C) -> C::Verdict {
         "serving" => how.check::<serving::Status>(sample),
         "fingerprints" => how.check::<BTreeMap<ServerId, serving::WeightsInfo>>(sample),
         "jobs" => how.check::<Vec<zwerm_core::jobs::JobStatus>>(sample),
+        "tasks" => how.check::<Vec<zwerm_core::tasks::TaskStatus>>(sample),
+        "trainers" => how.check::<Vec<zwerm_core::inspection::Trainer>>(sample),
         "share offer" => how.check::<data::Offer>(sample),
         "share tally" => how.check::<data::Tally>(sample),
         "store record" => how.check::<store::StoreRecord>(sample),

@@ -4,9 +4,9 @@ Each converter returns the value to use, or raises ``InvalidArgument``. Its ``na
 the argument's name, for the error message.
 """
 
-import os
 import math
 import operator
+import os
 import re
 from datetime import timedelta
 from typing import Any

@@ -151,7 +151,8 @@ class Optimizer(torch.optim.Optimizer):
             outer_hyperparameters=options.outer_rule(mode, outer_lr, outer_momentum),
             accumulate_on=options.accumulate_on(mode, accumulate_on),
             min_group_size=_arguments.positive_int(
-                "min_members", 2 if min_members is None else min_members
+                "min_members",
+                _default_members() if min_members is None else min_members,
             ),
             timeout=_arguments.timeout(timeout),
             checkpointing=options.checkpointing(checkpoint_every),
@@ -474,6 +475,11 @@ class Optimizer(torch.optim.Optimizer):
         if not self._is_model_checked:
             self._components.model.check_unchanged()
             self._is_model_checked = True
+
+
+def _default_members() -> int:
+    """A run waits for two members to start, unless its task has only one node."""
+    return 1 if os.environ.get("ZWERM_NUM_NODES") == "1" else 2
 
 
 def _attach_request(run: str, settings: _LoopSettings) -> dict[str, Any]:

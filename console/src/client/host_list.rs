@@ -34,6 +34,8 @@ pub struct HostList {
     /// Tells apart clusters that have used the same context path.
     authority: String,
     pub hosts: Vec<Host>,
+    /// The last ssh config that led to a host. A new host is looked up in it too.
+    pub ssh_config: Option<PathBuf>,
 }
 
 impl HostList {
@@ -43,6 +45,7 @@ impl HostList {
             version: FORMAT,
             authority: context.credential.identity().authority.clone(),
             hosts: Vec::new(),
+            ssh_config: None,
         };
         if !path.exists() {
             return Ok(empty);
@@ -69,6 +72,12 @@ impl HostList {
         turn.lock()?;
         let mut host_list = Self::load(context)?;
         change(&mut host_list.hosts);
+        let latest = host_list
+            .hosts
+            .iter()
+            .rev()
+            .find_map(|host| host.ssh.config.clone());
+        host_list.ssh_config = latest.or(host_list.ssh_config);
         let written = files::replace(
             &path,
             files::SECRET,

@@ -151,7 +151,8 @@ impl Drain {
             let texts: Vec<_> = harms.iter().map(|cost| cost.text.as_str()).collect();
             global.confirm(&format!("drain {name}, though {}", texts.join("; ")))?;
         }
-        let is_ending = |member: &RunMember| member.node.name == *name && member.is_of_task();
+        let is_ending =
+            |member: &RunMember| member.is_of_task() && member.depends_on(|node| node == name);
         safeguard::checkpoint_before_ending(global, session, is_ending).await?;
         session.send_all(&requests).await?;
         if !self.detach {

@@ -14,6 +14,8 @@ pub const PID: &str = "agent.pid";
 pub const LOCK: &str = "agent.lock";
 /// The name of the folder that holds the tasks' folders.
 pub const TASKS: &str = "tasks";
+/// The name of the link to the programs that `zwerm up` has installed.
+pub const PROGRAMS: &str = "bin";
 const MAX_NAME_CHARS: usize = 64;
 
 pub fn host_name() -> String {

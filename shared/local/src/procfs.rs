@@ -45,6 +45,11 @@ pub fn resident_bytes(pid: i32) -> Option<u64> {
     Some(kibibytes << 10)
 }
 
+/// Whether a signal or a debugger has stopped it.
+pub fn is_stopped(pid: i32) -> bool {
+    matches!(stat_field(pid, 0).as_deref(), Some("T" | "t"))
+}
+
 /// What the kernel says that the process does, such as `sleeping in pipe_read`.
 pub fn kernel_state(pid: i32) -> String {
     let state = match stat_field(pid, 0).as_deref() {

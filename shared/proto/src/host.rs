@@ -32,7 +32,9 @@ pub enum HostAction {
     /// Return the public key with which this host opens tunnels.
     TunnelKey,
     /// Let the holder of that key open tunnels to this host's agent, and do nothing else.
-    Authorize { key: String },
+    Authorize { owner: NodeName, key: String },
+    /// Take that right away again.
+    Unauthorize { owner: NodeName },
     /// Keep these tunnels open, in place of any others.
     OpenTunnels { tunnels: Vec<Tunnel> },
 }

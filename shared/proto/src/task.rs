@@ -162,14 +162,18 @@ pub struct Environment(pub BTreeMap<String, String>);
 impl Environment {
     /// Replaces each value in `text` with its name, as in `$HF_TOKEN`.
     pub fn mask(&self, text: &str) -> String {
-        let mut secrets: Vec<_> = self.0.iter().collect();
+        let forms = self
+            .0
+            .iter()
+            .flat_map(|(name, value)| printed_forms(value).map(move |form| (name, form)));
+        let mut secrets: Vec<_> = forms.collect();
         secrets.retain(|(_, value)| value.len() >= SHORTEST_SECRET);
         // One value may begin with another.
         secrets.sort_by_key(|(_, value)| std::cmp::Reverse(value.len()));
         let mut masked = String::new();
         let mut rest = text;
         while let Some(next) = rest.chars().next() {
-            let length = match secrets.iter().find(|(_, value)| rest.starts_with(*value)) {
+            let length = match secrets.iter().find(|(_, value)| rest.starts_with(value)) {
                 Some((name, value)) => {
                     masked.extend(["$", name]);
                     value.len()
@@ -192,6 +196,17 @@ impl Environment {
             .collect();
         words.join(" ")
     }
+}
+
+/// How a value may stand in one line of a message: whole or a line of it, and as it is or as
+/// Python's `repr` and JSON escape it.
+fn printed_forms(value: &str) -> impl Iterator<Item = String> {
+    let parts = std::iter::once(value).chain(value.lines().map(str::trim));
+    parts.flat_map(|part| {
+        let escaped = part.replace('\\', r"\\").replace('\t', r"\t");
+        let quoted = [escaped.replace('\'', r"\'"), escaped.replace('"', "\\\"")];
+        [part.to_owned(), escaped].into_iter().chain(quoted)
+    })
 }
 
 impl fmt::Debug for Environment {
@@ -260,5 +275,15 @@ mod tests {
         assert_eq!(environment.mask("1: it's a key, é it's"), "1: $KEY, é $A");
         assert_eq!(environment.mask_words(&["it's a key".to_owned()]), "'$KEY'");
         assert!(!format!("{environment:?}").contains("it's"));
+    }
+
+    #[test]
+    fn a_value_is_masked_by_lines_and_as_python_quotes_it() {
+        let environment =
+            Environment([("A".to_owned(), "one \"'\\ line\n second\n".to_owned())].into());
+        assert_eq!(
+            environment.mask(r#"'one "\'\\ line\n second\n'"#),
+            r"'$A\n $A\n'"
+        );
     }
 }

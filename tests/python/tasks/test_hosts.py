@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from signal import SIGKILL
+from signal import SIGCONT, SIGKILL, SIGSTOP
 
 from harness import until
 from harness.hosts import address
@@ -106,8 +106,15 @@ def test_bad_hosts_stop_no_others_and_hosts_come_and_go(make_hosts, workdir):
     assert "gpu0: stopped its agent and 1 task" in hosts.text("down", "gpu0")
     assert hosts.processes(0) == {}
     assert "is healthy: 2 of 2 nodes up" in hosts.text("status")
-    hosts.up("gpu0")
+    hosts.zwerm("up", "gpu0")
     assert "is healthy: 3 of 3 nodes up" in hosts.text("status")
+
+    hosts.power_off(2)
+    shutil.rmtree(hosts.home(2) / ".local/state")
+    hosts.boot(2)
+    assert "zwerm down gpu2" in hosts.up("gpu2", status=4)["error"]["hint"]
+    hosts.zwerm("down", "gpu2")
+    hosts.up("gpu2")
 
     hosts.power_off(1)
     assert "--force" in hosts.zwerm("down", "gpu1", status=6)["error"]["hint"]
@@ -139,6 +146,11 @@ def test_a_task_outlives_an_upgrade_and_a_crash_of_its_agent(make_hosts, workdir
     until(lambda: agent_pid(hosts, 0) not in (None, agent), "the agent to be restarted")
     until(lambda: "tasks" in hosts.zwerm("task", "list", status=None), "it to answer")
     until(lambda: task.field("pid") == pid, "it to find the task")
+
+    # With its agent out of reach, the task is ended only on request.
+    os.kill(agent_pid(hosts, 0), SIGSTOP)
+    assert "it has running tasks" in hosts.zwerm("down", status=2)["error"]["message"]
+    os.kill(agent_pid(hosts, 0), SIGCONT)
     hosts.zwerm("down")
     assert hosts.processes(0) == {}
     shutil.rmtree(newer)
@@ -199,6 +211,7 @@ def test_hosts_that_all_have_only_ssh_open_meet_by_tunnels(make_hosts, workdir):
 
     assert "stopped its agent" in hosts.text("down", "gpu0")
     assert keys.read_text() == own_keys
+    assert " gpu0 " not in (hosts.home(1) / ".ssh/authorized_keys").read_text()
     for node in (1, 2, 3):
         assert not any(address(0) in line for line in hosts.processes(node).values())
     hosts.zwerm("wait", "--for", "healthy")
@@ -216,4 +229,4 @@ def test_ssh_asks_about_a_new_host_only_on_a_terminal(make_hosts):
     with Terminal(["setsid", "--wait", "--ctty", *up], size=(120, 30)) as terminal:
         terminal.shows("Are you sure you want to continue connecting")
         terminal.press("yes\r")
-        terminal.shows("1 host up")
+        terminal.shows("1 node up")

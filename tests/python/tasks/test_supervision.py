@@ -1,7 +1,9 @@
-"""Restarts, stops, and tasks that outlive their console, their agent and their keeper."""
+"""Restarts, stops, and tasks that outlive their console, agent or keeper."""
 
 import json
 import os
+import select
+import shutil
 import sys
 from itertools import pairwise
 from signal import SIGKILL, SIGTERM
@@ -161,6 +163,10 @@ def test_a_node_that_was_away_learns_of_the_stop(own_task, own_cluster):
     own_cluster.kill(1)
     until(lambda: task.field("node_down")["n1"], "n1 to be down")
     assert task.do("stop", status=6)["error"]["message"] == "n1 is down"
+    for _ in range(2):
+        task.run(["true"], *ON_N0)
+    task.launch("sleep 600", *ON_N0)
+    task.do("stop", *ON_N0)
     assert processes_in(folder)
     own_cluster.revive()
     task.reach("stopped", ["n0", "n1"])
@@ -179,6 +185,26 @@ def test_a_gang_says_which_node_it_lacks(own_task, own_cluster):
     own_cluster.revive()
     own_task.reach("running", ["n0", "n1"])
     until(lambda: own_task.field("restarts") == {"n0": 1, "n1": 1}, "both to restart")
+
+
+def test_a_gang_says_which_part_was_stopped(task, cluster):
+    task.launch("sleep 600", "--nodes", "n0,n1", "--restart", "gang")
+    task.reach("running")
+    cluster.zwerm("task", "stop", task.name, via=1)
+    os.killpg(task.field("pid")["n0"], SIGKILL)
+    (finding,) = until(lambda: cluster.findings("gang_incomplete"), "the finding")
+    (restart,) = (a for a in finding["actions"] if "restart" in a["command"])
+    cluster.zwerm(*restart["command"])
+    task.reach("running")
+
+
+def test_a_task_whose_folder_was_deleted_can_be_stopped(task):
+    task.launch("sleep 600", *ON_N0)
+    process = os.pidfd_open(task.field("pid")["n0"])
+    shutil.rmtree(task.folder("n0").parent)
+    task.do("stop")
+    assert select.select([process], [], [], 0)[0]
+    os.close(process)
 
 
 def test_a_drain_stops_a_task_until_the_node_is_resumed(own_task, own_cluster):

@@ -1,9 +1,11 @@
 """Seeing into trainers: their exceptions, their stacks and their hangs."""
 
+import json
+import os
 import sys
+from signal import SIGKILL
 
 from harness import until
-from harness.waiting import polls_throughout
 from tasks.launching import TRAINER
 
 THREE = ("n0", "n1", "n2")
@@ -81,15 +83,22 @@ def test_a_long_evaluation_that_all_make_is_no_hang(task, cluster):
         return "evaluated" in task.lines("n2")
 
     until(has_ended, "the evaluation to end")
-    for _ in polls_throughout(2, interval=0.2):
-        assert not of_run(cluster, "trainer_hung")
+    task.await_round_of(*THREE)
+
+    # That evaluation excuses no pause in another function.
+    order(task, "n1", "hang")
+    (finding,) = until(lambda: of_run(cluster, "trainer_hung"), "the finding")
+    assert "wait_for_data" in finding["text"]
 
 
 def test_a_rank_of_torchrun_that_hangs_or_raises_is_named(task, cluster):
     torchrun = (
         f"{sys.executable} -m torch.distributed.run --standalone --nproc-per-node 2"
     )
-    script = f"case $ZWERM_NODE in n1) {torchrun} trainer.py;; *) {TRAINER[0]} trainer.py; esac"
+    script = f"""
+if test $ZWERM_NODE = n1; then exec {torchrun} trainer.py; fi
+exec {sys.executable} trainer.py
+"""
     train(task, ("n0", "n1"), script)
     assert len(cluster.zwerm("stack", "--run", task.name, "n1")["stacks"]) == 2
     order(task, "n1", "hang")
@@ -125,6 +134,46 @@ def test_a_stop_asks_before_it_loses_rounds(own_task, own_cluster):
     assert "lose rounds 1 to" in error["message"]
     assert task.field("state") == {"n0": "running", "n1": "running"}
     task.do("stop", "--yes")
+
+
+def test_a_stop_asks_before_it_ends_a_gossip_run(task):
+    task.launch(TRAINER, "--nodes", "n0,n1", "--env", "MODE=gossip")
+    until(
+        lambda: any(line.startswith("round 3") for line in task.lines("n0")), "rounds"
+    )
+    until(lambda: all(m["round"] for m in task.cluster.members().values()), "the news")
+    assert "in gossip mode" in task.do("stop", status=2)["error"]["message"]
+
+
+def test_a_drain_of_one_node_of_a_gang_keeps_the_runs_rounds(own_task, own_cluster):
+    own_task.launch(TRAINER, "--nodes", "n0,n1", "--restart", "gang")
+    own_task.await_round_of("n0", "n1")
+    assert "has a checkpoint of round" in own_cluster.text(
+        "node", "drain", "n1", "--yes"
+    )
+
+
+def test_a_task_that_trains_survives_any_number_of_power_cuts(own_task, own_cluster):
+    task = own_task
+    script = "import numpy, time, zwerm\n"
+    script += "averager = zwerm.Averager([numpy.zeros(1)], min_group_size=1)\n"
+    script += "while True: averager.step(); time.sleep(0.02)"
+    task.launch([sys.executable, "-c", script], "--nodes", "n0")
+    record = own_cluster.folder / "n0/tasks.json"
+    folder = task.folder("n0").parent
+    for restarts in range(5):
+        until(lambda n=restarts: task.field("restarts") == {"n0": n}, "the restart")
+        until(lambda: '"failures":0' in record.read_text(), "its progress to be stored")
+        task.reach("running")
+        report = json.loads((folder / "keeper.json").read_text())
+        own_cluster.kill(0)
+        for pid in ("keeper_pid", "command_pid"):
+            os.kill(report[pid], SIGKILL)
+        own_cluster.revive()
+
+
+def test_a_task_of_one_node_trains_alone(task):
+    train(task, ("n3",))
 
 
 BY_HAND = """

@@ -42,10 +42,12 @@ def next_batch():
     return torch.randn(8, 4)
 
 
-def evaluate(seconds):
-    print("evaluating")
-    time.sleep(seconds)
-    print("evaluated")
+def load():
+    time.sleep(0.03)
+
+
+def predict():
+    time.sleep(0.12)
 
 
 torch.set_num_threads(1)
@@ -57,6 +59,7 @@ if "RANK" in os.environ:
 model = torch.nn.Linear(4, 1)
 optimizer = zwerm.Optimizer(
     torch.optim.SGD(model.parameters(), lr=0.01),
+    mode=os.environ.get("MODE", "gradients"),
     min_members=int(os.environ.get("MEMBERS", "0")) or None,
     process_group=group,
 )
@@ -71,4 +74,9 @@ while True:
     if Path("evaluate").exists():
         after, seconds = Path("evaluate").read_text().split()
         if optimizer.round == int(after):
-            evaluate(float(seconds))
+            print("evaluating")
+            end = time.monotonic() + float(seconds)
+            while time.monotonic() < end:
+                load()
+                predict()
+            print("evaluated")

@@ -29,6 +29,8 @@ const INCOMPLETE_RETRY: Duration = Duration::from_millis(200);
 /// The pause after a round of gossip grows with the cluster.
 const PAUSE_PER_NODE: Duration = Duration::from_millis(60);
 const MIN_PAUSE: Duration = Duration::from_millis(200);
+/// How long an event waits for related news, as a share of that pause.
+const EVENT_DELAY_SHARE: f64 = 0.1;
 
 /// The id and severity of each fault that has been logged and has not gone away.
 type KnownFaults = BTreeSet<(String, Severity)>;
@@ -81,7 +83,7 @@ impl Announcer {
 
             tokio::select! {
                 () = self.announcements.announce_requested() => {}
-                _ = logged.changed() => {}
+                _ = logged.changed() => self.await_related_news().await,
                 () = clock::sleep((readings_due - clock::now()).min(FAULT_CHECK_INTERVAL)) => {}
             }
         }
@@ -102,6 +104,15 @@ impl Announcer {
         self.announcements
             .announce(topic::SUMMARY, &self.summaries.stamp_own());
         self.local.observers.each(|observer| observer.announce());
+    }
+
+    /// An event is often a command's, whose effects follow at once. Waiting a moment lets one round
+    /// of gossip carry both, where the effects would otherwise wait out the pause after it.
+    async fn await_related_news(&self) {
+        tokio::select! {
+            () = self.announcements.announce_requested() => {}
+            () = clock::sleep(self.min_pause() * EVENT_DELAY_SHARE) => {}
+        }
     }
 
     /// The least time between two rounds of news that can wait, such as a step's stage.

@@ -122,11 +122,11 @@ pub async fn open_tunnels(installation: &Installation, tunnels: Vec<Tunnel>) -> 
     Ok(())
 }
 
-/// Stops the agent and its tasks, and undoes all that was changed outside the state folder.
+/// Stops the agent and its tasks, and removes its unit, its links and its tunnels' keys.
 pub fn take_down(installation: &Installation) -> Result<HostReply> {
     let turn = installation.take_turn()?;
     autostart::disable(installation);
-    let unauthorized = tunnels::unauthorize(installation);
+    let unauthorized = tunnels::unauthorize(installation, None);
     drop(turn);
     installation.stop()?;
     let is_shared = false;
@@ -140,6 +140,14 @@ pub fn take_down(installation: &Installation) -> Result<HostReply> {
         }
     }
     unauthorized?;
+    tunnels::delete_key(installation);
+    let config = installation.config()?;
+    if !config.tunnels.is_empty() {
+        installation.save_config(&HostConfig {
+            tunnels: Vec::new(),
+            ..config
+        })?;
+    }
     Ok(HostReply::Stopped { tasks })
 }
 
@@ -295,8 +303,13 @@ fn delete_unused_programs(installation: &Installation, programs: &Path) {
         listed.map(|entry| entry.path()).collect::<Vec<_>>()
     };
     let root = paths::data_dir().and_then(|data| data.join("programs").canonicalize().ok());
-    let others = entries(installation.folder.parent()).into_iter();
+    let others = entries(installation.folder.parent());
+    // A keeper may run an older build, and on a shared home it would crash without the file.
+    if others.iter().any(|folder| tasks::has_processes(folder)) {
+        return;
+    }
     let used: Vec<_> = others
+        .into_iter()
         .filter_map(|folder| fs::read_link(Installation { folder }.programs_link()).ok())
         .collect();
     for folder in entries(

@@ -67,7 +67,7 @@ impl Installation {
 
     /// A link to the folder of the programs, which stays the same across upgrades.
     pub fn programs_link(&self) -> PathBuf {
-        self.folder.join("bin")
+        self.folder.join(paths::PROGRAMS)
     }
 
     /// The output of the agent and of its tunnels.

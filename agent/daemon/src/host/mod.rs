@@ -16,10 +16,11 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use clap::Subcommand;
 use zwerm_local::paths;
-use zwerm_proto::Failure;
 use zwerm_proto::host::{HostAction, HostReply, HostRequest, REPLY_MARK};
+use zwerm_proto::{Failure, FailureKind};
 
 use self::installation::Installation;
+use crate::services::tasks;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -28,7 +29,12 @@ pub enum Command {
     /// Run the agent of that state folder, and restart it when it ends
     Run { state_dir: PathBuf },
     /// Stop that agent and its tasks, for good
-    Stop { state_dir: PathBuf },
+    Stop {
+        state_dir: PathBuf,
+        /// Refuse if a task has a process
+        #[arg(long)]
+        if_idle: bool,
+    },
 }
 
 impl Command {
@@ -41,7 +47,13 @@ impl Command {
                 return runtime.block_on(watchdog::run(Installation::at(&state_dir)?));
             }
             Self::Request => runtime.block_on(answer()),
-            Self::Stop { state_dir } => {
+            Self::Stop {
+                state_dir,
+                if_idle: true,
+            } if tasks::has_processes(&state_dir) => Ok(HostReply::Failed(
+                FailureKind::Unconfirmed.because("it has running tasks"),
+            )),
+            Self::Stop { state_dir, .. } => {
                 Installation::at(&state_dir).and_then(|it| install::take_down(&it))
             }
         };
@@ -80,11 +92,17 @@ async fn answer() -> Result<HostReply> {
         HostAction::TunnelKey => HostReply::TunnelKey {
             key: tunnels::public_key(&installation?)?,
         },
-        HostAction::Authorize { key } => {
+        HostAction::Authorize { owner, key } => {
             let installation = installation?;
             let _turn = installation.take_turn()?;
             let target = installation.local_address().await?;
-            tunnels::authorize(&installation, &key, &target)?;
+            tunnels::authorize(&installation, &owner, &key, &target)?;
+            HostReply::Done
+        }
+        HostAction::Unauthorize { owner } => {
+            let installation = installation?;
+            let _turn = installation.take_turn()?;
+            tunnels::unauthorize(&installation, Some(&owner))?;
             HostReply::Done
         }
         HostAction::OpenTunnels { tunnels } => {

@@ -11,6 +11,7 @@ use std::process::Stdio;
 
 use anyhow::{Context, Result, ensure};
 use tokio::process::Command;
+use zwerm_core::cluster::NodeName;
 use zwerm_local::files;
 use zwerm_proto::host::Tunnel;
 
@@ -42,7 +43,12 @@ pub fn public_key(installation: &Installation) -> Result<String> {
 }
 
 /// Lets that key open tunnels to `target`, the address of this host's agent.
-pub fn authorize(installation: &Installation, key: &str, target: &str) -> Result<()> {
+pub fn authorize(
+    installation: &Installation,
+    owner: &NodeName,
+    key: &str,
+    target: &str,
+) -> Result<()> {
     let is_base64 = |text: &str| {
         text.chars()
             .all(|c| c.is_ascii_alphanumeric() || "+/=".contains(c))
@@ -55,16 +61,28 @@ pub fn authorize(installation: &Installation, key: &str, target: &str) -> Result
     let limits = format!(
         r#"restrict,port-forwarding,permitopen="{target}",permitlisten="1",command="false""#
     );
-    let line = format!("{limits} {key} {}", installation.label());
+    let mark = mark(installation, Some(owner));
     edit_authorized_keys(|lines| {
-        lines.retain(|other| !other.ends_with(&format!(" {key} {}", installation.label())));
-        lines.push(line);
+        lines.retain(|other| !other.ends_with(&mark));
+        lines.push(format!("{limits} {key}{mark}"));
     })
 }
 
-/// Removes every key that [`authorize`] has added.
-pub fn unauthorize(installation: &Installation) -> Result<()> {
-    let mark = format!(" {}", installation.label());
+/// How the lines of that node's key end, or with `None` those of all that [`authorize`] has added.
+fn mark(installation: &Installation, owner: Option<&NodeName>) -> String {
+    let owner = owner.map_or(String::new(), |owner| format!(" {owner}"));
+    format!("{owner} {}", installation.label())
+}
+
+pub fn delete_key(installation: &Installation) {
+    let path = installation.folder.join(KEY_FILE);
+    fs::remove_file(path.with_extension("pub")).ok();
+    fs::remove_file(path).ok();
+}
+
+/// Removes that node's key, or with `None` every key that [`authorize`] has added.
+pub fn unauthorize(installation: &Installation, owner: Option<&NodeName>) -> Result<()> {
+    let mark = mark(installation, owner);
     let text = fs::read(authorized_keys()?).unwrap_or_default();
     if !String::from_utf8_lossy(&text).contains(&mark) {
         return Ok(());

@@ -8,19 +8,19 @@ use clap::Args;
 use futures::StreamExt;
 use futures::future::join_all;
 use zwerm_core::cluster::{NodeName, NodeState, count};
-use zwerm_core::diagnosis::RunMember;
+use zwerm_core::diagnosis::{RunMember, TaskPart};
 use zwerm_core::tasks::StopCounts;
-use zwerm_proto::Failure;
 use zwerm_proto::command::{Action, NodeAction};
 use zwerm_proto::host::HostReply;
 use zwerm_proto::task::TaskAction;
+use zwerm_proto::{Failure, FailureKind};
 
 use super::meeting::Meeting;
 use super::names::{self, Target};
 use super::programs::Programs;
 use super::progress::Progress;
 use super::remote::{self, CONCURRENCY};
-use crate::client::{Context, HostList, Session};
+use crate::client::{Context, Host, HostList, Session};
 use crate::commands::sending::print_results;
 use crate::commands::task::Channel;
 use crate::commands::train::safeguard;
@@ -57,31 +57,35 @@ impl Down {
     pub async fn run(self, global: &GlobalOptions) -> Result<()> {
         global.check_writable()?;
         let context = Context::load(&global.context_path()?)?;
-        let known = HostList::load(&context)?.hosts;
-        let targets = names::targets(&context, &known, &self.hosts, self.ssh_config.as_deref())?;
+        let list = HostList::load(&context)?;
+        let known = &list.hosts;
+        let targets = names::targets(&context, &list, &self.hosts, self.ssh_config.as_deref())?;
         let is_target = |node: &NodeName| targets.iter().any(|target| target.node == *node);
+        let session = match targets.is_empty() {
+            true => None,
+            false => global.session().await.ok(),
+        };
         let mut do_others_remain = false;
         let mut stopped_tasks = Vec::new();
-        // With no agent to ask, no trainer can give a checkpoint.
-        if !targets.is_empty()
-            && let Ok(session) = global.session().await
-        {
+        if let Some(session) = &session {
             do_others_remain = session
                 .cluster_state
                 .up()
                 .any(|node| !is_target(&node.name));
             if !self.no_checkpoint {
-                let is_ending = |member: &RunMember| is_target(&member.node.name);
-                safeguard::checkpoint_before_ending(global, &session, is_ending).await?;
+                let is_ending = |member: &RunMember| member.depends_on(is_target);
+                safeguard::checkpoint_before_ending(global, session, is_ending).await?;
             }
-            stopped_tasks = stop_tasks(&session, is_target).await;
+            stopped_tasks = stop_tasks(session, is_target).await;
         }
+        // Without an agent to ask, no trainer can give a checkpoint.
+        let if_idle = session.is_none() && !self.no_checkpoint && !global.yes;
 
         let progress = Progress::default();
         let stop = async |target: &Target| {
             let node = &target.node;
             let tasks = stopped_tasks.iter().filter(|own| *own == node).count();
-            let text = self.stop(&context, target, tasks, &progress).await;
+            let text = self.stop(&context, target, tasks, if_idle, &progress).await;
             let text =
                 text.map_err(|error| Failure::from_chain(error.context(node.clone()).as_ref()))?;
             Ok((node.clone(), format!("{node}: {text}")))
@@ -92,9 +96,7 @@ impl Down {
             .collect()
             .await;
         let stopped: Vec<_> = results.iter().flatten().map(|(node, _)| node).collect();
-        if do_others_remain {
-            replace_gateways(&context).await?;
-        }
+        close_tunnels(&context, known).await?;
         if do_others_remain && let Err(error) = forget(global, &stopped).await {
             output::note(format!(
                 "warning: the other nodes still miss them: {error:#}"
@@ -113,11 +115,12 @@ impl Down {
         context: &Context,
         target: &Target,
         earlier_tasks: usize,
+        if_idle: bool,
         progress: &Progress,
     ) -> Result<String> {
         let line = progress.line(&target.node);
         line.detail("stopping its agent and its tasks");
-        let text = match remote::stop(target).await {
+        let text = match remote::stop(target, if_idle).await {
             Ok(Some(HostReply::Stopped { tasks })) => {
                 format!(
                     "stopped its agent and {}",
@@ -125,6 +128,13 @@ impl Down {
                 )
             }
             Ok(_) => "it has no agent of this cluster".to_owned(),
+            Err(error) if Failure::from_chain(error.as_ref()).kind == FailureKind::Unconfirmed => {
+                let text = format!("{error}, and no agent can be asked for a checkpoint");
+                bail!(
+                    Failure::usage(text)
+                        .hint("`zwerm status` says why; --no-checkpoint stops them anyway")
+                )
+            }
             Err(error) if self.force => {
                 format!("taken off the list, though it may still run: {error:#}")
             }
@@ -141,10 +151,13 @@ impl Down {
 }
 
 /// Stops those nodes' tasks while their agents still run, so that the other members know that the
-/// trainers are gone and need no quorum with them. Returns a node's name for each task.
+/// trainers are gone and need no quorum with them. A gang stops on all its nodes. Returns a
+/// node's name for each task.
 async fn stop_tasks(session: &Session, is_target: impl Fn(&NodeName) -> bool) -> Vec<NodeName> {
     let mut parts = session.cluster_state.tasks();
-    parts.retain(|part| is_target(&part.node.name) && !part.status.state.has_ended());
+    let is_affected =
+        |part: &TaskPart| is_target(&part.node.name) || part.status.gang.iter().any(&is_target);
+    parts.retain(|part| is_affected(part) && !part.status.state.has_ended());
     let stops = parts.iter().map(async |part| {
         let target = session.planner().ok()?.target(&part.node.name).ok()?;
         let stop = TaskAction::Stop {
@@ -157,18 +170,29 @@ async fn stop_tasks(session: &Session, is_target: impl Fn(&NodeName) -> bool) ->
     join_all(stops).await.into_iter().flatten().collect()
 }
 
-async fn replace_gateways(context: &Context) -> Result<()> {
+/// Ends the tunnels from and to the hosts that have left. `before` is the list as it was.
+async fn close_tunnels(context: &Context, before: &[Host]) -> Result<()> {
     let hosts = HostList::load(context)?.hosts;
-    if hosts.iter().any(|host| !host.gateways.is_empty()) {
-        let programs = Programs::find()?;
-        for (node, failure) in Meeting::new(context, &programs, &hosts)
-            .replace_gateways()
-            .await
-        {
+    if hosts.is_empty() || before.iter().all(|host| host.gateways.is_empty()) {
+        return Ok(());
+    }
+    let programs = Programs::find()?;
+    let mut meeting = Meeting::new(context, &programs, &hosts);
+    for left in before
+        .iter()
+        .filter(|old| hosts.iter().all(|host| host.folder != old.folder))
+    {
+        if let Err(error) = meeting.unauthorize(left).await {
             output::note(format!(
-                "warning: {node} has lost a tunnel, which `zwerm up` may replace: {failure}"
+                "warning: the tunnel key of {} is still authorized: {error:#}",
+                left.node
             ));
         }
+    }
+    for (node, failure) in meeting.replace_gateways().await {
+        output::note(format!(
+            "warning: {node} has lost a tunnel, which `zwerm up` may replace: {failure}"
+        ));
     }
     Ok(())
 }

@@ -22,6 +22,8 @@ use crate::output;
 const GATEWAYS: usize = 2;
 /// How long a new tunnel may take to open.
 const TUNNEL_TIMEOUT: Duration = Duration::from_secs(20);
+/// Each poll is a login, and some firewalls ban an address that logs in too often.
+const TUNNEL_POLL_INTERVAL: Duration = Duration::from_secs(2);
 
 pub struct Meeting<'a> {
     context: &'a Context,
@@ -57,7 +59,7 @@ impl<'a> Meeting<'a> {
             failures.extend(self.introduce(&old).await);
         }
         failures.extend(self.refusals());
-        for (node, _) in &failures {
+        for node in failures.keys() {
             self.dials.remove(node);
         }
         let mut outsiders = self.outsiders();
@@ -67,6 +69,19 @@ impl<'a> Meeting<'a> {
         }
         failures.retain(|node, _| newcomers.contains(node));
         failures
+    }
+
+    /// Takes the key of a host that has left off its gateways.
+    pub async fn unauthorize(&self, left: &Host) -> Result<()> {
+        for gateway in self
+            .hosts
+            .iter()
+            .filter(|host| left.gateways.contains(&host.node))
+        {
+            let owner = left.node.clone();
+            self.ask(gateway, HostAction::Unauthorize { owner }).await?;
+        }
+        Ok(())
     }
 
     /// Gives new gateways to the hosts whose tunnels lead to one that has left. They would otherwise
@@ -144,10 +159,11 @@ impl<'a> Meeting<'a> {
     fn refusals(&self) -> BTreeMap<NodeName, Failure> {
         let refusal = |(node, dials): (&NodeName, &Vec<Dial>)| {
             let mut failures = dials.iter().filter_map(|dial| dial.result.clone().err());
-            Some((
-                node.clone(),
-                failures.find(|failure| failure.kind == FailureKind::Denied)?,
-            ))
+            let failure = failures.find(|failure| failure.kind == FailureKind::Denied)?;
+            let hint = format!(
+                "if it has replaced another machine, run `zwerm down {node}`, and then this again"
+            );
+            Some((node.clone(), failure.hint(hint)))
         };
         self.dials.iter().filter_map(refusal).collect()
     }
@@ -229,6 +245,7 @@ impl<'a> Meeting<'a> {
         }
         let began = Instant::now();
         while !outsiders.is_empty() && began.elapsed() < TUNNEL_TIMEOUT {
+            tokio::time::sleep(TUNNEL_POLL_INTERVAL).await;
             self.introduce(&outsiders).await;
             let outside = self.outsiders();
             outsiders.retain(|host| outside.iter().any(|other| other.node == host.node));
@@ -254,7 +271,13 @@ impl<'a> Meeting<'a> {
         let mut names = Vec::new();
         for gateway in gateways.iter().filter(|gateway| gateway.node != host.node) {
             match self
-                .ask(gateway, HostAction::Authorize { key: key.clone() })
+                .ask(
+                    gateway,
+                    HostAction::Authorize {
+                        owner: host.node.clone(),
+                        key: key.clone(),
+                    },
+                )
                 .await
             {
                 Ok(_) => {

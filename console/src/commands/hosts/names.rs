@@ -7,7 +7,7 @@ use zwerm_core::cluster::NodeName;
 use zwerm_local::paths;
 use zwerm_proto::Failure;
 
-use crate::client::{Context, Host, Ssh};
+use crate::client::{Context, Host, HostList, Ssh};
 
 /// A host that a command is about.
 #[derive(Clone)]
@@ -29,13 +29,14 @@ impl From<&Host> for Target {
     }
 }
 
-/// The hosts that are named, or with none all that are `known`. A known host may be named by its node.
+/// The hosts that are named, or with none all on the list. A listed host may be named by its node.
 pub fn targets(
     context: &Context,
-    known: &[Host],
+    list: &HostList,
     named: &[String],
     config: Option<&Path>,
 ) -> Result<Vec<Target>> {
+    let known = &list.hosts;
     let resolve = |path: &Path| {
         path.canonicalize()
             .with_context(|| format!("cannot read {}", path.display()))
@@ -54,7 +55,9 @@ pub fn targets(
         let folder = format!("{node}.{}", &authority[authority.len() - 8..]);
         let by_name = known.iter().find(|host| host.node.as_str() == text);
         let by_folder = known.iter().find(|host| host.folder == folder);
-        let config = by_folder.and_then(|host| host.ssh.config.clone());
+        let config = by_folder
+            .map_or(&list.ssh_config, |host| &host.ssh.config)
+            .clone();
         let target = by_name.map_or(
             Target {
                 node,

@@ -24,6 +24,7 @@ pub const CONCURRENCY: usize = 32;
 const TIMEOUT: Duration = Duration::from_secs(180);
 /// Starts the line by which a script says that the program is not there.
 const ABSENT_MARK: &str = "zwerm-absent ";
+const LOGIN_TRIES: usize = 4;
 const PROGRAMS: &str = "${XDG_DATA_HOME:-$HOME/.local/share}/zwerm/programs";
 const STATE: &str = "${XDG_STATE_HOME:-$HOME/.local/state}/zwerm";
 /// The exit status of ssh itself, when it cannot connect or log in.
@@ -60,9 +61,11 @@ pub async fn ask(
 }
 
 /// Stops the host's agent with the programs that it runs. `None` if it has never had one.
-pub async fn stop(target: &Target) -> Result<Option<HostReply>> {
+/// With `if_idle`, a host that runs a task refuses.
+pub async fn stop(target: &Target, if_idle: bool) -> Result<Option<HostReply>> {
+    let flag = if if_idle { "--if-idle" } else { "" };
     let script = format!(
-        r#"s="{STATE}/{}"; if test -e "$s/host.json"; then exec "$s/bin/zwermd" host stop "$s"; fi; echo; echo "{ABSENT_MARK}""#,
+        r#"s="{STATE}/{}"; if test -e "$s/host.json"; then exec "$s/bin/zwermd" host stop {flag} "$s"; fi; echo; echo "{ABSENT_MARK}""#,
         target.folder
     );
     let output = run(&target.ssh, &script, &[], |_| {}).await?;
@@ -124,7 +127,26 @@ async fn copy_programs(ssh: &Ssh, programs: &Programs, line: Option<&HostLine>) 
 }
 
 /// Runs a script with that input, and tells `on_sent` how many bytes have gone.
+///
+/// An sshd, such as a jump host's, drops connections while ten others are logging in. Nothing has
+/// run then, so such a connection is made again.
 async fn run(ssh: &Ssh, script: &str, input: &[u8], on_sent: impl Fn(usize)) -> Result<Output> {
+    for _ in 1..LOGIN_TRIES {
+        let output = run_once(ssh, script, input, &on_sent).await?;
+        if !String::from_utf8_lossy(&output.stderr).contains("kex_exchange_identification") {
+            return Ok(output);
+        }
+        tokio::time::sleep(Duration::from_millis(rand::random_range(500..3_000))).await;
+    }
+    run_once(ssh, script, input, on_sent).await
+}
+
+async fn run_once(
+    ssh: &Ssh,
+    script: &str,
+    input: &[u8],
+    on_sent: impl Fn(usize),
+) -> Result<Output> {
     let mut command = ssh.batch_command(&[]);
     command
         .arg(format!("sh -c '{script}'"))
@@ -176,7 +198,7 @@ fn failure(output: &Output) -> Failure {
     let said = complaint(&output.stderr)
         .unwrap_or_else(|| format!("its shell gave no answer ({})", output.status));
     if output.status.code() == Some(SSH_FAILED) {
-        let hint = "`ssh HOST true` must work without a password or a question";
+        let hint = "`ssh HOST true` must work without a password or a question; --ssh-config names a config";
         return FailureKind::Unreachable.because(said).hint(hint);
     }
     match said.contains("GLIBC_") {

@@ -71,8 +71,9 @@ impl Up {
         global.check_writable()?;
         let programs = Programs::find()?;
         let mut context = self.context(global)?;
-        let known = HostList::load(&context)?.hosts;
-        let targets = names::targets(&context, &known, &self.hosts, self.ssh_config.as_deref())?;
+        let list = HostList::load(&context)?;
+        let known = &list.hosts;
+        let targets = names::targets(&context, &list, &self.hosts, self.ssh_config.as_deref())?;
         if targets.is_empty() {
             bail!(
                 Failure::usage("no host is named, and none is up").hint("write `zwerm up HOST...`")
@@ -107,12 +108,8 @@ impl Up {
             running.retain(|it| !failures.contains_key(&it.host.node));
         }
         let checked = check(&context, &running).await;
-        report(
-            global,
-            &context,
-            &running,
-            failures.is_empty() && checked.is_ok(),
-        );
+        let nodes = checked.as_ref().ok().filter(|_| failures.is_empty());
+        report(global, &context, &running, nodes.copied());
         let of_hosts = failures.into_iter().map(|(node, failure)| Failure {
             message: format!("{node}: {}", failure.message),
             ..failure
@@ -297,10 +294,11 @@ async fn connect(
     Ok(failures)
 }
 
-/// Fails unless each of those nodes reaches every node that is up, and is reached by it.
-async fn check(context: &Context, running: &[Running]) -> Result<(), Failure> {
+/// Fails unless each of those nodes reaches every node that is up, and is reached by it. Returns
+/// how many are up.
+async fn check(context: &Context, running: &[Running]) -> Result<usize, Failure> {
     if running.is_empty() {
-        return Ok(());
+        return Ok(0);
     }
     let context =
         Context::load(&context.path).map_err(|error| Failure::from_chain(error.as_ref()))?;
@@ -322,7 +320,7 @@ async fn check(context: &Context, running: &[Running]) -> Result<(), Failure> {
             )),
         };
         let Some(problem) = problem else {
-            return Ok(());
+            return Ok(session.cluster_state.up().count());
         };
         if began.elapsed() > CHECK_TIMEOUT {
             let hint = "`zwerm doctor` tests every way; hosts of different releases refuse each other, and `zwerm up` alone upgrades all";
@@ -333,10 +331,11 @@ async fn check(context: &Context, running: &[Running]) -> Result<(), Failure> {
     }
 }
 
-/// Under `--json`, standard output is kept for the error if there will be one.
-fn report(global: &GlobalOptions, context: &Context, running: &[Running], is_complete: bool) {
+/// `nodes_up` is `None` if anything has failed. Standard output is then kept for the error, under
+/// `--json`.
+fn report(global: &GlobalOptions, context: &Context, running: &[Running], nodes_up: Option<usize>) {
     let cluster = &context.credential.identity().cluster;
-    if global.json && is_complete {
+    if global.json && nodes_up.is_some() {
         let document = |Running {
                             host,
                             started,
@@ -363,10 +362,10 @@ fn report(global: &GlobalOptions, context: &Context, running: &[Running], is_com
         ["NODE", "AGENT", "REACHED BY", "AFTER A REBOOT"],
         running.iter().map(row),
     );
-    if is_complete {
-        let hosts = count(running.len(), "host");
+    if let Some(nodes) = nodes_up {
+        let nodes = count(nodes, "node");
         output::line(format!(
-            "cluster {cluster}: {hosts} up, and all reach each other"
+            "cluster {cluster}: {nodes} up, and all reach each other"
         ));
         output::note("Next: `zwerm launch --name NAME -- python train.py`");
     }

@@ -49,7 +49,10 @@ fn parse_file(text: &str) -> Result<Vec<(String, String)>, String> {
         if line.is_empty() || line.starts_with('#') {
             continue;
         }
-        let assignment = line.strip_prefix("export ").unwrap_or(line).split_once('=');
+        let exported = line
+            .strip_prefix("export")
+            .filter(|rest| rest.starts_with(char::is_whitespace));
+        let assignment = exported.unwrap_or(line).split_once('=');
         let (name, value) = assignment
             .filter(|(name, _)| is_name(name.trim()))
             .ok_or_else(|| format!("line {number}: {NAME_RULE}"))?;

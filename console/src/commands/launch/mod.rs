@@ -63,7 +63,7 @@ pub struct Launch {
     #[arg(long)]
     detach: bool,
     /// The program and its arguments; no shell reads them
-    #[arg(last = true, required = true, value_name = "COMMAND")]
+    #[arg(trailing_var_arg = true, required = true, value_name = "COMMAND")]
     command: Vec<String>,
 }
 
@@ -82,7 +82,7 @@ impl Launch {
         let mut launch = task::Launch {
             spec: TaskSpec {
                 name: self.name.clone(),
-                launch: LaunchId(rand::random()),
+                launch: new_launch_id(),
                 command: self.command.clone(),
                 setup: self.setup.clone(),
                 restart: self.restart,
@@ -252,4 +252,10 @@ impl Launch {
         }
         bail!(failure)
     }
+}
+
+/// The time in milliseconds, and then 20 random bits.
+fn new_launch_id() -> LaunchId {
+    let now = jiff::Timestamp::now().as_millisecond().cast_unsigned();
+    LaunchId(now << 20 | rand::random_range(0..1 << 20))
 }

@@ -1,6 +1,7 @@
 //! Has a run give a checkpoint before a command ends the last trainers that hold its state.
 
 use anyhow::Result;
+use zwerm_core::averaging::Lineage;
 use zwerm_core::cluster::Duration;
 use zwerm_core::diagnosis::{FindingKind, Run, RunMember, diagnose};
 
@@ -26,7 +27,8 @@ pub async fn checkpoint_before_ending(
         let name = run.name;
         let holds_state = |member: &&RunMember| {
             let lineage = member.status.lineage.as_ref();
-            lineage.is_some_and(|it| it.quorum.is_some() && !it.follows) && member.status.round > 0
+            let is_kept = |it: &Lineage| it.quorum.is_some() || run.shares();
+            lineage.is_some_and(|it| is_kept(it) && !it.follows) && member.status.round > 0
         };
         let holders: Vec<_> = run.trainers().filter(holds_state).collect();
         let survives = |member: &&RunMember| !is_ending(member) && !member.status.frozen;
@@ -56,6 +58,7 @@ pub async fn checkpoint_before_ending(
             global.confirm(&format!(
                 "lose {rounds} of run {name}, which gives no checkpoint ({cause})"
             ))?;
+            output::note(format!("warning: run {name} has no checkpoint of {rounds}"));
         }
     }
     Ok(())
@@ -63,20 +66,24 @@ pub async fn checkpoint_before_ending(
 
 /// Returns the checkpoint's round.
 async fn take(session: &Session, run: &Run<'_>) -> Result<u64> {
+    // A trainer gives a checkpoint between steps, and so not while it waits in a round.
     let findings = diagnose(&session.cluster_state);
-    let is_held_up = findings.iter().any(|finding| {
-        let has_wait = finding
-            .effects
-            .iter()
-            .any(|effect| effect.kind == FindingKind::LongWait);
-        finding.kind == FindingKind::TrainerHung
-            && finding.run.as_ref() == Some(run.name)
-            && has_wait
-    });
+    let mut all = findings
+        .iter()
+        .flat_map(|finding| finding.effects.iter().chain([finding]));
+    let is_waiting =
+        all.any(|it| it.kind == FindingKind::LongWait && it.run.as_ref() == Some(run.name));
+    let is_paused = |member: &RunMember| {
+        member
+            .trainer()
+            .is_some_and(|trainer| trainer.pause.is_some())
+    };
+    let is_held_up = is_waiting && run.trainers().any(is_paused);
     anyhow::ensure!(
         !is_held_up,
-        "it waits for a trainer that hangs; `zwerm evict` lets it go on"
+        "it waits for a trainer; after `zwerm evict` it would give one"
     );
+    anyhow::ensure!(!run.shares(), "agents keep none in gossip mode");
     let node = up_to_date_member(&session.cluster_state, run.name)?;
     let node = node.ok_or_else(|| anyhow::anyhow!("its trainers are frozen"))?;
     let steps = run

@@ -150,7 +150,8 @@ fn playback_state(playback: &Playback) -> String {
     format!("REPLAY {at} of {length}, {state}")
 }
 
-/// Draws the row of tabs in the first form that fits: with margins, without, or with short titles.
+/// Draws the row of tabs in the first form that fits: with margins, without, or with short titles
+/// that follow their digits at once.
 fn draw_tabs(frame: &mut Frame, area: Rect, tabs: &Tabs) {
     let tab_line = |has_margins: bool, is_short: bool| {
         let mut line = Line::default();
@@ -162,6 +163,7 @@ fn draw_tabs(frame: &mut Frame, area: Rect, tabs: &Tabs) {
             };
             // Only the first ten tabs have a digit. The key of Tasks is its initial.
             let mut label = match index {
+                0..10 if is_short => format!("{}{title}", (index + 1) % 10),
                 0..10 => format!("{} {title}", (index + 1) % 10),
                 _ => title.to_owned(),
             };

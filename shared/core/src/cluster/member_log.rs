@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Duration, MemberName, RunName, push_bounded};
+use super::{Duration, MemberName, RunName, TaskName, push_bounded};
 
 /// The most rounds whose timings are kept for a member. Here and below, the oldest go first.
 const MAX_TIMINGS: usize = 32;
@@ -81,6 +81,9 @@ pub struct Departure {
     /// The exception that ended the trainer.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub exception: Option<String>,
+    /// The task that had started the trainer.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub task: Option<TaskName>,
     pub at: Duration,
 }
 

@@ -62,6 +62,8 @@ fn explains(cause: &Finding, effect: &Finding) -> bool {
         }
         // One member's fault raises an exception in every trainer of the run.
         (StepFailed, RunVanished) => effect.nodes.iter().any(is_blamed),
+        // A task explains only the run that it has lost a trainer of.
+        (TaskFailed | TaskRestarted, _) if cause.run != effect.run => false,
         (DiskFull | DiskHung, StoreUnavailable) if !effect.id.ends_with(":home") => false,
         // A cut link does not explain these: the fault may lie in the node's own process.
         (LinkCut, LongWait | StepFailed | StoreWait | BlocksMissing) => false,

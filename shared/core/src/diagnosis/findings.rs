@@ -177,7 +177,11 @@ impl Finding {
         }
         let inherited = self.effects.iter().flat_map(|effect| &effect.actions);
         for action in inherited {
-            if !self.actions.contains(action) {
+            if self
+                .actions
+                .iter()
+                .all(|own| own.command() != action.command())
+            {
                 self.actions.push(action.clone());
             }
         }

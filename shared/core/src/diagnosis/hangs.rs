@@ -5,7 +5,7 @@
 
 use super::{Finding, FindingKind, Remedy, Run, RunMember};
 use crate::cluster::{Duration, MemberName, NodeName, list};
-use crate::inspection::{Frame, Origin, Pause, Trainer, shared_depth};
+use crate::inspection::{Frame, Origin, PastPause, Pause, Trainer, shared_depth};
 use crate::tasks::RestartPolicy;
 
 /// A pause may last this many times as long as a usual step, or as an earlier pause like it.
@@ -108,12 +108,15 @@ pub(super) fn whereabouts(member: &RunMember) -> Option<String> {
     Some(format!("{} is in {frame}", member.status.name))
 }
 
+fn innermost_of_script(frames: &[Frame]) -> Option<&Frame> {
+    frames
+        .iter()
+        .rfind(|frame| frame.origin() == Origin::Script)
+}
+
 /// The innermost frame of the user's own code, or else the innermost.
 fn most_telling(frames: &[Frame]) -> Option<&Frame> {
-    let own = frames
-        .iter()
-        .rfind(|frame| frame.origin() == Origin::Script);
-    own.or(frames.last())
+    innermost_of_script(frames).or(frames.last())
 }
 
 impl<'a> Hang<'a> {
@@ -145,21 +148,29 @@ impl<'a> Hang<'a> {
             .map(|other| shared_depth(&other.trainer.stack, &pause.frames))
             .max()?;
 
-        let past_pauses = all.iter().flat_map(|one| &one.trainer.past_pauses);
-        let mut comparable = past_pauses.filter(|past| past.length * PATIENCE > length);
-        let is_known = comparable.any(|past| match shared_depth(&past.frames, &pause.frames) {
-            // Both are in the training loop's own function.
-            shared if shared == depth => past.frames.len() == depth && pause.frames.len() == depth,
-            shared => shared > depth,
-        });
-        (!is_known).then_some(Self {
+        let hang = Self {
             seen,
             pause,
             length,
             usual_step,
             depth,
             others,
-        })
+        };
+        let mut past_pauses = all.iter().flat_map(|one| &one.trainer.past_pauses);
+        let is_known =
+            past_pauses.any(|past| past.length * PATIENCE > length && hang.is_like(past));
+        (!is_known).then_some(hang)
+    }
+
+    /// Whether that pause went through the function that this one is in. Every pause goes through
+    /// the training loop's own function, so for one that stands still there the line counts too.
+    fn is_like(&self, past: &PastPause) -> bool {
+        let frames = self.own_frames();
+        let place = innermost_of_script(frames).unwrap_or(&frames[0]);
+        let needs_line = self.pause.is_still && self.depth >= self.pause.frames.len();
+        past.visited
+            .iter()
+            .any(|frame| frame.is_same_function(place) && (!needs_line || frame.line == place.line))
     }
 
     /// The frames that the others lack. For a hang in the training loop itself, that is its frame.
@@ -205,13 +216,17 @@ impl<'a> Hang<'a> {
             true => telling.to_string(),
             false => format!("{} > {telling}", frames[0].function),
         };
+        let caller = match innermost_of_script(&self.pause.frames) {
+            Some(caller) if caller != telling => format!(", called from {caller}"),
+            _ => String::new(),
+        };
         let verb = if self.is_certain() {
-            "has hung"
+            "has hung for"
         } else {
-            "has been"
+            "has spent"
         };
         format!(
-            "{} {verb} for {} in {path}",
+            "{} {verb} {} in {path}{caller}",
             self.seen.trainer.member, self.length
         )
     }
@@ -243,27 +258,38 @@ fn remedies(run: &Run, hangs: &[&Hang]) -> Vec<Remedy> {
     let hung: Vec<_> = hangs.iter().map(|hang| hang.seen.member).collect();
     let names: Vec<&MemberName> = hung.iter().map(|member| &member.status.name).collect();
     let owned = || names.iter().copied().cloned().collect();
-    let restart = restart_of(&hung);
     let is_certain = hangs.iter().all(|hang| hang.is_certain());
-    let mut actions = Vec::new();
-    match restart {
-        Some(restart @ Remedy::RestartTask(..)) if is_certain => actions.push(restart),
-        Some(Remedy::RestartTask(task, nodes) | Remedy::RetryTask(task, nodes)) => {
-            actions.push(Remedy::RetryTask(task, nodes));
-        }
-        _ => {}
-    }
+    let restart = restart_of(
+        &hung,
+        if is_certain {
+            Doubt::None
+        } else {
+            Doubt::MayBeHealthy
+        },
+    );
+    let mut actions = Vec::from_iter(restart.clone());
     if run.goes_on_without(&names) {
         actions.push(Remedy::Evict(run.name.clone(), owned()));
     }
     actions.push(Remedy::ShowStacks(run.name.clone(), owned()));
+    // A data loader's workers show only among the task's processes.
+    if let Some(Remedy::RestartTask(task, nodes) | Remedy::RetryTask(task, nodes)) = restart {
+        actions.push(Remedy::ShowTaskStacks(task, nodes));
+    }
     actions.sort_by_key(Remedy::effect);
     actions
 }
 
+/// Whether members that seem to be out of action may in fact be working.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Doubt {
+    None,
+    MayBeHealthy,
+}
+
 /// The restart of those members' trainers, if one task has started them all. It is a repair unless
-/// it would end other members too.
-pub(super) fn restart_of(members: &[RunMember]) -> Option<Remedy> {
+/// there is a doubt, or it would end other members too.
+pub(super) fn restart_of(members: &[RunMember], doubt: Doubt) -> Option<Remedy> {
     let name = members.first()?.trainer()?.task.as_ref()?;
     let is_meant = |trainer: &Trainer| {
         members
@@ -287,7 +313,7 @@ pub(super) fn restart_of(members: &[RunMember]) -> Option<Remedy> {
             nodes.push(node.name.clone());
         }
     }
-    Some(match spares_others {
+    Some(match spares_others && doubt == Doubt::None {
         true => Remedy::RestartTask(name.clone(), nodes),
         false => Remedy::RetryTask(name.clone(), nodes),
     })

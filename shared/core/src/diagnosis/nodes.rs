@@ -159,7 +159,7 @@ fn absence_finding(cluster: &ClusterState, node: &NodeInfo) -> Finding {
                     let first: String = cluster.stores_at(name).into_iter().map(close).collect();
                     let forget = format!("{first}`zwerm node forget {name}`");
                     format!(
-                        "start zwermd there, and {name} rejoins; if it is gone for good, {forget}"
+                        "start zwermd there, or with `zwerm up`; if it is gone for good, {forget}"
                     )
                 }
             },

@@ -61,6 +61,7 @@ pub enum Remedy {
     CancelJob(JobId),
     /// Shows the stacks of these members, or of all if the list is empty.
     ShowStacks(RunName, Vec<MemberName>),
+    ShowTaskStacks(TaskName, Vec<NodeName>),
     ShowTasks,
     ShowTaskLogs(TaskName, Vec<NodeName>),
     /// Restarts a task on nodes where all its trainers are out of action.
@@ -100,6 +101,7 @@ impl Remedy {
             | Self::TryModel(..)
             | Self::ShowStore(_)
             | Self::ShowStacks(..)
+            | Self::ShowTaskStacks(..)
             | Self::ShowTasks
             | Self::ShowTaskLogs(..)
             | Self::ShowJobs => Effect::Shows,
@@ -166,6 +168,9 @@ impl Remedy {
                 "show the trainers' stacks".to_owned()
             }
             Self::ShowStacks(_, members) => format!("show the stack of {}", list(members)),
+            Self::ShowTaskStacks(_, nodes) => {
+                format!("show the stacks of the task's processes on {}", list(nodes))
+            }
             Self::ShowTasks => "list the tasks".to_owned(),
             Self::ShowTaskLogs(task, nodes) => {
                 format!("show the output of task {task} on {}", list(nodes))
@@ -233,6 +238,11 @@ impl Remedy {
             Self::ShowStacks(run, members) => {
                 let mut words = words!["stack", "--run", run];
                 words.extend(members.iter().map(MemberName::to_string));
+                words
+            }
+            Self::ShowTaskStacks(task, nodes) => {
+                let mut words = words!["stack", "--task", task];
+                words.extend(nodes.iter().map(NodeName::to_string));
                 words
             }
             Self::ShowTasks => words!["task", "list"],

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 use super::{ClusterState, NodeInfo};
 use crate::averaging::{MemberRole, MemberStatus, Stage, StepStatus};
-use crate::cluster::{Duration, MemberName, NodeState, RoundTiming, RunName};
+use crate::cluster::{Duration, MemberName, NodeName, NodeState, RoundTiming, RunName};
 use crate::inspection::Trainer;
 use crate::training::{ChartPoint, Curve, Loading, NodeCurve, resample};
 
@@ -45,6 +45,13 @@ impl<'a> RunMember<'a> {
     /// Whether a task has started the member's trainer.
     pub fn is_of_task(&self) -> bool {
         self.trainer().is_some_and(|trainer| trainer.task.is_some())
+    }
+
+    /// Whether its task cannot run without those nodes: it is on one, or in a gang with one.
+    pub fn depends_on(&self, is_meant: impl Fn(&NodeName) -> bool) -> bool {
+        let name = self.trainer().and_then(|trainer| trainer.task.as_ref());
+        let task = self.node.tasks.iter().find(|task| Some(&task.name) == name);
+        is_meant(&self.node.name) || task.is_some_and(|task| task.gang.iter().any(is_meant))
     }
 
     pub fn loading(&self) -> Option<&'a Loading> {

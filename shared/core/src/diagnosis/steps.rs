@@ -5,6 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::findings::{GRAVE_WAIT, LONG_WAIT};
+use super::hangs::Doubt;
 use super::{ClusterState, Finding, FindingKind, Pacing, Remedy, Run, RunMember, Severity, hangs};
 use crate::averaging::{Fault, FaultKind, Outcome, StepStatus, Wait, WaitKind};
 use crate::cluster::{Duration, IncidentKind, MemberName, RunName, list, shell_word};
@@ -85,7 +86,21 @@ fn long_wait(cluster: &ClusterState, run: &Run) -> Option<Finding> {
     let text = format!("run {name} has waited {waited} for {what}{limit}");
     let nodes = BTreeSet::from_iter(culprits.iter().map(|member| member.node()));
     let finding = Finding::new(format!("wait:{name}"), kind, text, remedy);
-    let finding = finding.with_remedies(actions(cluster, run, wait, &culprits));
+    let mut finding = finding.with_remedies(actions(cluster, run, wait, &culprits));
+    let is_paused = |member: &&RunMember| {
+        culprits.contains(&&member.status.name) && hangs::whereabouts(member).is_some()
+    };
+    let paused: Vec<_> = run.trainers().filter(is_paused).copied().collect();
+    if !paused.is_empty() {
+        let names = paused
+            .iter()
+            .map(|member| member.status.name.clone())
+            .collect();
+        finding = finding
+            .with_evidence(paused.iter().filter_map(hangs::whereabouts).take(3))
+            .with_remedies([Remedy::ShowStacks(name.clone(), names)])
+            .with_remedies(hangs::restart_of(&paused, Doubt::MayBeHealthy));
+    }
     Some(finding.with_severity(severity).in_run(name).on(nodes))
 }
 
@@ -268,10 +283,12 @@ fn frozen_or_evicted(run: &Run, member: &RunMember) -> Option<Finding> {
     let text = format!("{state}, and run {run} {consequence} without it");
     let finding = Finding::new(format!("frozen:{run}:{name}"), kind, text, remedy);
     // An evicted member may only be in a long evaluation.
-    let restart = hangs::restart_of(&[*member]).map(|restart| match restart {
-        Remedy::RestartTask(task, nodes) if eviction.is_some() => Remedy::RetryTask(task, nodes),
-        restart => restart,
-    });
+    let doubt = if eviction.is_some() {
+        Doubt::MayBeHealthy
+    } else {
+        Doubt::None
+    };
+    let restart = hangs::restart_of(&[*member], doubt);
     let finding = finding
         .with_remedies(restart)
         .with_remedies([Remedy::ShowMembers(run.clone())]);

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::findings::LONG_WAIT;
 use super::{ClusterState, Finding, FindingKind, NodeInfo, Remedy, Severity};
 use crate::cluster::{Duration, NodeName, NodeState, TaskName, count, list, shell_word};
 use crate::tasks::{Crash, TaskState, TaskStatus};
@@ -107,7 +108,7 @@ fn finding(name: &TaskName, kind: FindingKind, mut crashes: Vec<Crashed>) -> Opt
             "task {name} crashed on {} {ago} ago, and is restarted: {cause}",
             part.node.name
         );
-        let remedy = format!("`zwerm {}` shows the traceback", logs.line());
+        let remedy = format!("`zwerm {}` shows its last output", logs.line());
         let severity = if *ago < RECENT {
             Severity::Warning
         } else {
@@ -122,6 +123,12 @@ fn finding(name: &TaskName, kind: FindingKind, mut crashes: Vec<Crashed>) -> Opt
             part.node.name, crash.cause
         )
     });
+    let mut departures = part.node.member_log.departures.iter();
+    let lost = departures.rfind(|left| left.vanished && left.task.as_ref() == Some(name));
+    let finding = Finding {
+        run: lost.map(|left| left.run.clone()),
+        ..finding
+    };
     let stop = Remedy::StopTask(name.clone());
     Some(
         finding
@@ -131,28 +138,49 @@ fn finding(name: &TaskName, kind: FindingKind, mut crashes: Vec<Crashed>) -> Opt
     )
 }
 
-/// A finding for each gang that cannot start, since one of its nodes is down or drained.
+/// A finding for each gang that cannot start, since one of its nodes is away or has stopped its part.
 fn stuck_gangs(cluster: &ClusterState) -> Vec<Finding> {
     let mut findings = BTreeMap::new();
-    for part in cluster.tasks() {
+    let parts = cluster.tasks();
+    for part in &parts {
         let TaskStatus {
-            name, state, gang, ..
+            name,
+            state,
+            gang,
+            launch,
+            ..
         } = part.status;
-        let is_away = |node: &&NodeName| {
+        let is_away = |node: &NodeName| {
             let is_down = cluster
                 .node(node)
                 .is_none_or(|it| it.state == NodeState::Down);
-            is_down || cluster.drains.contains_key(*node)
+            is_down || cluster.drains.contains_key(node)
         };
-        let away: Vec<_> = gang.iter().filter(is_away).cloned().collect();
-        if *state != TaskState::Starting || part.is_lost() || away.is_empty() {
+        let has_dropped_out = |node: &NodeName| {
+            let theirs = parts
+                .iter()
+                .find(|it| it.node.name == *node && it.status.launch == *launch);
+            let has_ended = |it: &TaskPart| it.status.state.has_ended() && it.age() >= LONG_WAIT;
+            part.status.is_ready && part.age() >= LONG_WAIT && theirs.is_none_or(has_ended)
+        };
+        let lacking: Vec<_> = gang
+            .iter()
+            .filter(|node| is_away(node) || has_dropped_out(node))
+            .cloned()
+            .collect();
+        if *state != TaskState::Starting || part.is_lost() || lacking.is_empty() {
             continue;
         }
         let text = format!(
             "task {name} is a gang, and cannot start without {}",
-            list(&away)
+            list(&lacking)
         );
-        let remedy = "bring those nodes back, or stop the task and launch it on others";
+        let restart =
+            (!lacking.iter().any(is_away)).then(|| Remedy::RetryTask(name.clone(), gang.clone()));
+        let remedy = match &restart {
+            Some(restart) => format!("`zwerm {}` starts it there too", restart.line()),
+            None => "bring those nodes back, or stop the task and launch it on others".to_owned(),
+        };
         let finding = Finding::new(
             format!("task:{name}:gang"),
             FindingKind::GangIncomplete,
@@ -160,7 +188,8 @@ fn stuck_gangs(cluster: &ClusterState) -> Vec<Finding> {
             remedy,
         )
         .with_severity(Severity::Grave)
-        .on(away)
+        .on(lacking)
+        .with_remedies(restart)
         .with_remedies([Remedy::ShowTasks, Remedy::StopTask(name.clone())]);
         findings.insert(name, finding);
     }

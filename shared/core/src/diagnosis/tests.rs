@@ -252,3 +252,89 @@ fn a_patch_replaces_its_parts_and_ages_the_rest() {
         ["up 500ms 3s 1", "suspect 3s 3s 0", "up 2.1s 3s 1"]
     );
 }
+
+/// Frames of `train.py` with those functions, below its main loop.
+fn stack(functions: &[&str]) -> Value {
+    let frame = |function: &&str| json!({ "function": function, "file": "/n/train.py", "line": 7 });
+    ["main"].iter().chain(functions).map(frame).collect()
+}
+
+/// Three members of task t. n0 waits in a round, and each of `pauses` is a node's index, the
+/// seconds that it has paused, and where.
+fn with_pauses(restart: &str, is_still: bool, pauses: &[(usize, f64, &str)]) -> Value {
+    let mut cluster = timed(&[1.0; 6]);
+    wait_for_n2(&mut cluster, 1.0);
+    for index in 0..3 {
+        let pause = pauses.iter().find(|pause| pause.0 == index).map(|(_, seconds, function)| {
+            json!({ "since": 501.0 - seconds, "pid": 9, "frames": stack(&[function]), "is_still": is_still })
+        });
+        let node = &mut cluster["nodes"][index];
+        node["trainers"] = json!([{
+            "run": "r", "member": format!("n{index}"), "pid": 9, "command": "python", "task": "t",
+            "usual_step": 1.0, "stack": if pause.is_some() { json!([]) } else { stack(&["step"]) },
+            "pause": pause, "past_pauses": [],
+        }]);
+        node["tasks"] = json!([{
+            "name": "t", "launch": "1", "state": "running", "since_unix_ms": 0, "restarts": 0,
+            "restart": restart, "command": "python", "by": "ada", "folder": "/n", "gpus": [],
+            "gang": [], "generation": 0, "is_ready": true, "stops": {},
+        }]);
+    }
+    cluster
+}
+
+/// The first action of the finding about a hang, if there is one.
+fn first_action_on_hang(cluster: &Value) -> Option<String> {
+    let hang = findings(cluster)
+        .into_iter()
+        .find(|it| it.kind == TrainerHung)?;
+    Some(hang.actions[0].line())
+}
+
+#[test]
+fn a_hang_is_restarted_first_only_if_it_is_certain_and_nobody_else_ends() {
+    let action = |restart, is_still, seconds| {
+        first_action_on_hang(&with_pauses(restart, is_still, &[(2, seconds, "load")]))
+    };
+    assert_eq!(action("member", true, 9.9), None);
+    assert_eq!(
+        action("member", true, 10.0).unwrap(),
+        "task restart t --nodes n2"
+    );
+    assert_eq!(action("member", false, 10.0).unwrap(), "evict --run r n2");
+    assert_eq!(action("gang", true, 10.0).unwrap(), "evict --run r n2");
+}
+
+#[test]
+fn what_most_members_do_is_no_hang_and_two_hangs_are_one_finding() {
+    let action = |pauses: &[_]| first_action_on_hang(&with_pauses("member", true, pauses));
+    assert_eq!(
+        action(&[(1, 60.0, "evaluate"), (2, 60.0, "evaluate")]),
+        None
+    );
+    assert_eq!(
+        action(&[
+            (0, 60.0, "save"),
+            (1, 60.0, "evaluate"),
+            (2, 60.0, "evaluate")
+        ]),
+        None
+    );
+    assert_eq!(
+        action(&[(1, 60.0, "load"), (2, 60.0, "decode")]).unwrap(),
+        "task restart t --nodes n1,n2"
+    );
+}
+
+#[test]
+fn a_pause_that_another_member_came_back_from_excuses_five_times_its_length() {
+    let is_hang = |seconds, earlier: &str| {
+        let mut cluster = with_pauses("member", true, &[(2, seconds, "evaluate")]);
+        cluster["nodes"][0]["trainers"][0]["past_pauses"] =
+            json!([{ "length": 20.0, "visited": stack(&[earlier]) }]);
+        first_action_on_hang(&cluster).is_some()
+    };
+    assert!(!is_hang(99.0, "evaluate"));
+    assert!(is_hang(100.0, "evaluate"));
+    assert!(is_hang(10.0, "save"));
+}

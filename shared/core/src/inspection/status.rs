@@ -42,5 +42,6 @@ pub struct Pause {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PastPause {
     pub length: Duration,
-    pub frames: Vec<Frame>,
+    /// The calls that any of its samples was within, with the files' names alone.
+    pub visited: Vec<Frame>,
 }

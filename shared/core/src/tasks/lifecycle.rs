@@ -57,22 +57,32 @@ impl Lifecycle {
         self.attempt.0 += 1;
     }
 
-    /// The command has failed. Returns the backoff before its restart, or `None` if the task has
-    /// failed for good.
+    /// Whether a process that has got that far makes up for earlier failures.
     ///
     /// A script that starts from the same checkpoint and fails in the same round commits rounds each
     /// time. So only a round beyond all earlier ones is progress.
-    pub fn failed(&mut self, policy: RestartPolicy, progress: Progress) -> Option<Duration> {
+    pub fn is_redeemed_by(&self, progress: Progress) -> bool {
         let has_progressed = match progress {
             Progress::Round(round) => round > self.best_round,
             Progress::Uptime(uptime) => uptime >= STABLE_AFTER,
         };
+        has_progressed && self.failures > 0
+    }
+
+    /// Records how far the process has got. A reboot would lose that if it were noted only at its end.
+    pub fn progressed(&mut self, progress: Progress) {
+        if self.is_redeemed_by(progress) {
+            self.failures = 0;
+        }
         if let Progress::Round(round) = progress {
             self.best_round = self.best_round.max(round);
         }
-        if has_progressed {
-            self.failures = 0;
-        }
+    }
+
+    /// The command has failed. Returns the backoff before its restart, or `None` if the task has
+    /// failed for good.
+    pub fn failed(&mut self, policy: RestartPolicy, progress: Progress) -> Option<Duration> {
+        self.progressed(progress);
         self.failures += 1;
         if policy == RestartPolicy::Never || self.failures >= MAX_FAILURES {
             self.give_up();

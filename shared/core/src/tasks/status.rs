@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::cluster::{NodeName, TaskName};
 
-/// Tells one launch from the others of the same name. All its nodes have the same id.
+/// Tells one launch from the others of the same name. All its nodes have the same id, and a later
+/// launch usually has a higher one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub struct LaunchId(pub u64);

@@ -162,6 +162,7 @@ impl RoundLog {
                     member: member.clone(),
                     vanished: has_vanished && !leaving.is_expected,
                     exception: leaving.exception,
+                    task: leaving.task,
                     had_rounds: timing.had_rounds,
                     at: clock::uptime(),
                 });

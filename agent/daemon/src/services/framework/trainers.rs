@@ -45,6 +45,8 @@ struct TrainerState {
     reports_steps: bool,
     step_times: VecDeque<Duration>,
     exception: Option<String>,
+    /// Its task is being stopped. The task may be gone before its connection is seen to close.
+    is_being_stopped: bool,
 }
 
 #[derive(Default)]
@@ -75,6 +77,7 @@ pub struct Leaving {
     /// Its task is being stopped, so it has not vanished.
     pub is_expected: bool,
     pub exception: Option<String>,
+    pub task: Option<TaskName>,
 }
 
 fn key((run, member): Member) -> (RunName, MemberName) {
@@ -96,7 +99,9 @@ impl Trainers {
         let words = procfs::command_line(pid);
         let state = &mut *self.state.lock();
         let task = task.filter(|name| state.tasks.contains_key(name));
+        let mut is_being_stopped = false;
         if let Some(task) = task.as_ref().and_then(|name| state.tasks.get_mut(name)) {
+            is_being_stopped = task.is_being_stopped;
             task.round.get_or_insert(0);
             task.lost.remove(&key(member));
         }
@@ -111,6 +116,7 @@ impl Trainers {
             reports_steps: false,
             step_times: VecDeque::new(),
             exception: None,
+            is_being_stopped,
         };
         state.trainers.insert(key(member), trainer);
     }
@@ -178,15 +184,15 @@ impl Trainers {
         let Some(trainer) = trainers.remove(&key(member)) else {
             return Leaving::default();
         };
-        let task = trainer.task.and_then(|name| tasks.get_mut(&name));
-        let is_expected = task.as_ref().is_some_and(|task| task.is_being_stopped);
+        let task = trainer.task.as_ref().and_then(|name| tasks.get_mut(name));
+        let is_expected = trainer.is_being_stopped;
         if let Some(task) = task.filter(|_| has_vanished && !is_expected) {
             task.lost.insert(key(member));
         }
-        let exception = trainer.exception;
         Leaving {
             is_expected,
-            exception,
+            exception: trainer.exception,
+            task: trainer.task,
         }
     }
 
@@ -224,8 +230,12 @@ impl Trainers {
     }
 
     pub fn task_is_being_stopped(&self, name: &TaskName) {
-        if let Some(task) = self.state.lock().tasks.get_mut(name) {
+        let State { trainers, tasks } = &mut *self.state.lock();
+        if let Some(task) = tasks.get_mut(name) {
             task.is_being_stopped = true;
+        }
+        for trainer in trainers.values_mut() {
+            trainer.is_being_stopped |= trainer.task.as_ref() == Some(name);
         }
     }
 

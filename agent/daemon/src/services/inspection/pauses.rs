@@ -17,9 +17,7 @@ const SHORTEST_PAUSE: Duration = Duration::from_secs(2);
 /// A pause that has lasted this long is sampled only every [`SLOW_INTERVAL`].
 const LONG_PAUSE: Duration = Duration::from_secs(60);
 const SLOW_INTERVAL: Duration = Duration::from_secs(5);
-const MAX_PAST_PAUSES: usize = 4;
-/// The outermost frames of a past pause that are kept. They are only compared with others.
-const PAST_FRAMES: usize = 16;
+const MAX_PAST_PAUSES: usize = 6;
 /// The memory and the usual step are announced anew only when they change by these shares.
 const MEMORY_TOLERANCE: f64 = 0.05;
 const STEP_TOLERANCE: f64 = 0.3;
@@ -169,22 +167,28 @@ impl PauseWatcher {
         })
     }
 
-    /// Keeps the longest pause in each of the latest few places.
-    fn remember(&mut self, ended: &Samples, mut length: Duration, leader: i32) {
+    /// Keeps the latest pause and the longest ones. One that another covers adds nothing.
+    fn remember(&mut self, ended: &Samples, length: Duration, leader: i32) {
         let Some((_, window)) = ended.odd_one_out(leader) else {
             return;
         };
-        let mut frames = cleaned(window.common_frames());
-        frames.truncate(PAST_FRAMES);
-        let past_pauses = &mut self.status.past_pauses;
-        let is_same_place = |past: &mut PastPause| {
-            past.frames.len() == frames.len() && shared_depth(&past.frames, &frames) == frames.len()
-        };
-        for past in past_pauses.extract_if(.., is_same_place) {
-            length = length.max(past.length);
+        let mut visited = cleaned(window.visited());
+        for frame in &mut visited {
+            frame.file = frame.file_name().to_owned();
         }
-        past_pauses.insert(0, PastPause { length, frames });
-        past_pauses.truncate(MAX_PAST_PAUSES);
+        let covers = |a: &PastPause, b: &PastPause| {
+            let is_visited =
+                |frame: &Frame| a.visited.iter().any(|own| own.is_same_function(frame));
+            a.length >= b.length && b.visited.iter().all(is_visited)
+        };
+        let new = PastPause { length, visited };
+        let past_pauses = &mut self.status.past_pauses;
+        if !past_pauses.iter().any(|past| covers(past, &new)) {
+            past_pauses.retain(|past| !covers(&new, past));
+            past_pauses.sort_by_key(|past| std::cmp::Reverse(past.length));
+            past_pauses.truncate(MAX_PAST_PAUSES - 1);
+            past_pauses.push(new);
+        }
     }
 }
 

@@ -17,6 +17,7 @@ use tokio::net::UnixStream;
 use tokio::net::unix::pipe::Receiver;
 use tokio::time::timeout;
 use zwerm_core::inspection::{Frame, Thread};
+use zwerm_local::procfs;
 use zwerm_proto::local::Inspectable;
 
 /// Further processes are refused.
@@ -130,8 +131,9 @@ impl PythonProcess {
         {
             return Ok(dump);
         }
-        // Anything that it has written shows that the thread has the lock, and is merely slow.
-        if dump.is_empty() {
+        // Anything that it has written shows that the thread has the lock, and is merely slow. A
+        // stopped process would get the signal when it runs again, while its stacks change.
+        if dump.is_empty() && !procfs::is_stopped(self.pid) {
             self.signal()?;
         }
         let mut limited = (&mut channel.dumps).take(MAX_DUMP_BYTES);

@@ -73,6 +73,17 @@ impl Folders {
         self.root.join(".python")
     }
 
+    /// The folder of the agent's programs. Under `zwerm up` it is a link that outlasts upgrades.
+    pub fn programs(&self) -> io::Result<PathBuf> {
+        let link = self.state_dir.join(paths::PROGRAMS);
+        if link.exists() {
+            return Ok(link);
+        }
+        let mut folder = std::env::current_exe()?;
+        folder.pop();
+        Ok(folder)
+    }
+
     pub fn socket(&self) -> PathBuf {
         self.state_dir.join(paths::SOCKET)
     }

@@ -20,6 +20,8 @@ use crate::node::supervisor::leases::{self, Lease};
 
 /// The most tasks that a node keeps, with those that have ended.
 const MAX_TASKS: usize = 64;
+/// How many earlier launches of a name are remembered as stopped.
+const MAX_REMEMBERED_STOPS: usize = 32;
 /// How long to wait for the first reading of the GPUs, on an agent that has just started.
 const GPU_READING_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -44,11 +46,15 @@ impl TaskService {
         self.write_workdir(&spec, &manifest)
             .map_err(|error| self.failure(&name, &error))?;
 
-        // The count of the last launch is passed on, for a node that was away when it was stopped.
-        let mut stops = StopCounts::from([(spec.launch, 0)]);
-        if let Some(last) = self.table.record(&name) {
-            stops.extend(last.stops.get_key_value(&last.spec.launch));
-        }
+        // The counts of earlier launches are passed on, for a node that was away when they were stopped.
+        let earlier = self
+            .table
+            .record(&name)
+            .map(|last| last.stops)
+            .unwrap_or_default();
+        let stopped = earlier.into_iter().rev().filter(|(_, count)| *count > 0);
+        let mut stops: StopCounts = stopped.take(MAX_REMEMBERED_STOPS).collect();
+        stops.insert(spec.launch, 0);
         let mut lifecycle = Lifecycle::default();
         lifecycle.is_set_up = spec.setup.is_none();
         let record = Record {

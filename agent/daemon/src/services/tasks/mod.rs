@@ -21,7 +21,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use futures::FutureExt;
 use parking_lot::Mutex;
-use zwerm_core::cluster::{NodeName, TaskName};
+use zwerm_core::cluster::{Duration, NodeName, TaskName};
 use zwerm_core::tasks::TaskState;
 use zwerm_proto::Failure;
 use zwerm_proto::command::Action;
@@ -35,8 +35,12 @@ use self::runner::Runner;
 use self::table::{IfUnsaved, Table};
 use super::framework::{Caller, Context, Handler, RoundLog, Service};
 use crate::cluster::{Cluster, Observer};
+use crate::node::clock;
 use crate::node::disk_threads::{DiskThreads, Priority};
 use crate::node::state::StateDir;
+
+/// A start or a stop is several changes in a row, which are announced together after this long.
+const SETTLING_TIME: Duration = Duration::from_millis(100);
 
 static THREADS: DiskThreads = DiskThreads::new("commands about tasks", 256, Priority::Normal);
 
@@ -69,10 +73,15 @@ pub fn start(context: &Context) -> Result<Arc<TaskService>> {
     });
     let names = service.table.names();
     // If the table was damaged, processes may be left that no record accounts for.
-    for keeper in service.folders.keepers_except(&names) {
+    let strays = service.folders.keepers_except(&names).into_iter();
+    for keeper in strays.filter(|keeper| keeper.is_running()) {
         std::thread::spawn(move || keeper.stop());
     }
     for name in &names {
+        let keeper = service.folders.keeper(name);
+        if keeper.report().is_none() {
+            keeper.kill_orphans();
+        }
         service.start_runner(name);
     }
     tokio::spawn(service.table.clone().keep_saved());
@@ -95,11 +104,20 @@ pub fn stop_all(state_dir: &Arc<StateDir>) -> Result<usize> {
             }
         }));
     }
-    let keepers = Folders::new(state_dir.path()).keepers_except(&[]);
+    let folders = Folders::new(state_dir.path());
+    let names = table.names();
+    let mut keepers = folders.keepers_except(&names);
+    keepers.extend(names.iter().map(|name| folders.keeper(name)));
     keepers.iter().for_each(|keeper| keeper.stop());
     keepers.iter().for_each(|keeper| keeper.await_end());
     saved?;
     Ok(stopped)
+}
+
+/// Whether any task of that state folder has a process.
+pub fn has_processes(state_dir: &std::path::Path) -> bool {
+    let keepers = Folders::new(state_dir).keepers_except(&[]);
+    keepers.iter().any(|keeper| keeper.is_running())
 }
 
 impl Service for TaskService {
@@ -153,6 +171,8 @@ impl TaskService {
     async fn announce_changes(self: Arc<Self>) {
         let mut changes = self.table.own_changes();
         while changes.changed().await.is_ok() {
+            clock::sleep(SETTLING_TIME).await;
+            changes.mark_unchanged();
             self.announce();
             self.cluster.announcements.announce_soon();
         }

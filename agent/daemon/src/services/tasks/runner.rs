@@ -16,6 +16,8 @@ use crate::node::supervisor::keeper::{Keeper, KeeperSpec, ProcessId, Report, Ter
 
 /// How long a drain lets a task's trainers finish their round.
 const DRAIN_GRACE: Duration = Duration::from_secs(300);
+/// How often a process is checked for progress.
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
 const DRAIN_POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 pub struct Runner {
@@ -99,17 +101,26 @@ impl Runner {
 
     /// Returns when that process should no longer run.
     async fn await_unwanted(&mut self, id: ProcessId) -> Option<()> {
+        let began = clock::now();
         let mut drained_since = None;
         loop {
             let record = self.follow_peers().await?;
             if !record.wants(id) {
                 return Some(());
             }
+            let (round, _) = self.service.round_log.trainers.task_outcome(&self.name);
+            let progress = round.map_or(Progress::Uptime(clock::now() - began), Progress::Round);
+            if record.lifecycle.is_redeemed_by(progress) {
+                self.update(id, move |record| record.lifecycle.progressed(progress))
+                    .await;
+            }
             if !self.service.cluster.drains.is_drained()
                 || record.spec.restart == RestartPolicy::Never
             {
                 drained_since = None;
-                self.wakeups.changed().await.ok();
+                tokio::time::timeout(PROGRESS_INTERVAL.into(), self.wakeups.changed())
+                    .await
+                    .ok();
                 continue;
             }
             let is_overdue =
@@ -278,6 +289,7 @@ impl Runner {
         let never_started = matches!(report.termination, Some(Termination::NotStarted(_)));
         let is_final = never_started
             || (is_setup && matches!(report.termination, Some(Termination::Status(_))));
+        let has_vanished = report.termination.is_none();
         let (log, environment) = (self.keeper.log(), record.environment.clone());
         let cause = match raised {
             Some(exception) => exception,
@@ -313,7 +325,12 @@ impl Runner {
         };
         self.log(level, kind, &format!("has crashed, and {sequel}: {cause}"));
         let log = self.keeper.log();
-        blocking(move || log.writer().note(&format!("the task {sequel}"))).await;
+        let note = if has_vanished {
+            format!("{cause}; the task {sequel}")
+        } else {
+            format!("the task {sequel}")
+        };
+        blocking(move || log.writer().note(&note)).await;
         self.update(id, move |record| {
             record.lifecycle = lifecycle;
             record.last_crash = Some(crash_now(cause));

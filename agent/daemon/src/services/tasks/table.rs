@@ -28,7 +28,7 @@ pub struct Record {
     pub by: String,
     pub gpus: Vec<Lease>,
     pub lifecycle: Lifecycle,
-    /// When `lifecycle` last changed.
+    /// When its attempt last changed.
     pub since_unix_ms: i64,
     pub last_crash: Option<Crash>,
     pub stops: StopCounts,
@@ -242,7 +242,7 @@ impl Table {
         let old = self.record(name).ok_or_else(|| no_task(name))?;
         let mut new = old.clone();
         change(&mut new);
-        if new.lifecycle != old.lifecycle {
+        if new.lifecycle.attempt != old.lifecycle.attempt {
             new.since_unix_ms = jiff::Timestamp::now().as_millisecond();
         }
         if new == old {

@@ -56,9 +56,7 @@ pub fn for_task(service: &TaskService, record: &Record) -> io::Result<Vec<(Strin
         .into_iter()
         .flatten()
         .collect();
-    let programs = std::env::current_exe()?
-        .parent()
-        .map(|folder| folder.display().to_string());
+    let programs = Some(service.folders.programs()?.display().to_string());
     let path: Vec<_> = [search_path("PATH"), programs]
         .into_iter()
         .flatten()

@@ -1,7 +1,7 @@
 //! The Tasks view's keys that give commands. Each runs as it would at the prompt, since it may
 //! take a checkpoint, ask a question, or print much.
 
-use zwerm_core::cluster::{list, shell_word};
+use zwerm_core::cluster::list;
 use zwerm_core::diagnosis::Remedy;
 
 use super::Key;
@@ -17,7 +17,10 @@ pub fn command(letter: char, selected: Option<&Key>, shared: &Shared) -> KeyResu
     let (name, node) = selected.ok_or_else(|| cannot("there is no task"))?;
     let cluster_state = shared.live_cluster_state()?;
     if letter == 'b' {
-        let line = format!("zwerm stack --task {} {node}", shell_word(name.as_str()));
+        let line = format!(
+            "zwerm {}",
+            Remedy::ShowTaskStacks(name.clone(), vec![node.clone()]).line()
+        );
         return Ok(Outcome::Send(Plan::command(line)));
     }
     shared.planner()?;

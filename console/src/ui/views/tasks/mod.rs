@@ -46,13 +46,13 @@ impl View for TasksView {
     }
 
     fn help(&self) -> &'static [&'static str] {
-        &[
-            "r restarts there, R everywhere; s stops; e evicts; b shows the stacks",
-            "Enter scrolls the output, or the list again",
-        ]
+        &["r/R restart here/all, s stop, e evict, b stacks, Enter scroll"]
     }
 
-    fn key_hints(&self, _: &ViewContext) -> &'static [KeyHint] {
+    fn key_hints(&self, context: &ViewContext) -> &'static [KeyHint] {
+        if context.planner().is_err() {
+            return &[("/", "filter"), ("j/k", "select")];
+        }
         &[
             ("r/R", "restart"),
             ("s", "stop"),

@@ -130,6 +130,9 @@ impl Keeper {
 
     /// Asks the keeper to end the command's process tree.
     pub fn stop(&self) {
+        if !self.report_path().exists() {
+            return self.kill_orphans();
+        }
         self.signal(Signal::TERM);
         self.signal(Signal::CONT);
     }
@@ -166,8 +169,8 @@ impl Keeper {
         }
     }
 
-    /// Kills what a keeper that was itself killed has left behind.
-    fn kill_orphans(&self) {
+    /// Kills the processes of a keeper that was itself killed, or whose folder has been deleted.
+    pub fn kill_orphans(&self) {
         let folder = self.folder.to_string_lossy();
         let is_ours =
             |pid: &i32| procfs::variable(*pid, FOLDER_VARIABLE).as_deref() == Some(&folder);
