@@ -7,7 +7,6 @@
 //!
 //! Start at [`Request`] and [`Reply`].
 
-use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 use zwerm_core::averaging::{
@@ -320,7 +319,7 @@ pub enum Reply {
     Noted,
     Introduced {
         /// Where the agent itself listens.
-        listening: SocketAddr,
+        listening: String,
         dials: Vec<Dial>,
     },
     Member {

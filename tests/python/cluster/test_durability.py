@@ -15,6 +15,7 @@ from harness import LIMIT, Cluster, golden, program, until
 from harness.mounts import Mount
 from serving.models import Tiny
 from stores.clients import Store
+from tasks.launching import store_host_list
 
 # Commands that keep nothing in a state folder or beside a context. Those that write
 # where their user says are tested on a full disk with their own kind.
@@ -26,6 +27,7 @@ KEEPS_NOTHING = {
     *("train list", "train save", "serve status", "serve rebalance", "serve plan"),
     *("job list", "job show", "job cancel", "store list", "store show", "store get"),
     *("data info", "data cat", "data list", "job wait", "graph list", "cluster list"),
+    *("stack", "task list", "task logs"),
 }
 
 
@@ -92,6 +94,10 @@ def is_ada_revoked(cluster):
     return done.returncode == 4
 
 
+def task_states(cluster):
+    return [task["state"] for task in cluster.zwerm("task", "list")["tasks"]]
+
+
 DATA = "--node n0 --detach"
 # In an order in which each leaves what the next needs.
 CHANGES = {
@@ -126,8 +132,12 @@ CHANGES = {
     "serve stop": Change(
         "tiny", lambda c: not model(c)["servers"], "serve start tiny --detach"
     ),
+    "launch": Change("--name idle --workdir {project} --detach sleep 600", task_states),
+    "task stop": Change("idle", lambda c: task_states(c) == ["stopped"]),
+    "task restart": Change("idle", lambda c: task_states(c) == ["running"]),
+    "task remove": Change("idle", lambda c: not task_states(c), "task stop idle"),
 }
-OF_CONTEXTS = {"cluster init", "cluster invite", "cluster join"}
+OF_CONTEXTS = {"cluster init", "cluster invite", "cluster join", "up", "down"}
 
 
 @pytest.mark.quick
@@ -156,6 +166,7 @@ def launch_alone(cluster):
             *(*cluster.enter, program().with_name("zwermd")),
             *("--state-dir", cluster.folder / "n0", "--listen", f"127.0.0.1:{port}"),
             *("--set", f"data.roots={cluster.folder / 'data'}"),
+            *("--set", "tasks.enabled=true"),
         ],
         stderr=subprocess.DEVNULL,
     )
@@ -187,6 +198,8 @@ def test_on_a_full_disk_a_command_fails_clearly_or_its_change_holds(
         kill(cluster, small_disk)
         shutil.copytree(golden.FOLDER / "kept-1", small_disk.inside, dirs_exist_ok=True)
         agent = start_alone(cluster)
+        (tmp_path / "project").mkdir()
+        (tmp_path / "project/train.py").write_text("pass\n")
 
         def crash():
             nonlocal agent
@@ -195,7 +208,8 @@ def test_on_a_full_disk_a_command_fails_clearly_or_its_change_holds(
             agent = start_alone(cluster)
 
         for command, change in CHANGES.items():
-            words = [*command.split(), *change.words.split(), "--yes"]
+            arguments = change.words.format(project=tmp_path / "project")
+            words = [*command.split(), "--yes", *arguments.split()]
             if change.before:
                 cluster.zwerm(*change.before.split())
             if command == "node forget":
@@ -237,6 +251,20 @@ def test_a_context_on_a_full_disk_gives_out_nothing_that_it_has_not_kept(tmp_pat
             assert (done.returncode, done.stdout) == (1, "")
             assert "No space left" in done.stderr
         assert not (disk.inside / "new.toml").exists()
+
+
+def test_up_and_down_on_a_full_disk_fail_clearly_and_keep_the_list_of_hosts(tmp_path):
+    with Mount("tmpfs", tmp_path / "home", "size=64k") as disk:
+        console = Cluster(tmp_path / "home")
+        console.enter = disk.enter
+        console.zwerm("cluster", "init", "lab", "--address", "127.0.0.1:2")
+        listed = store_host_list(console, disk.inside)
+        before = listed.read_text()
+        disk.fill()
+        for words in (["up", "gpu1"], ["down", "gpu1", "--force"]):
+            error = console.zwerm(*words, status=1)["error"]
+            assert "No space left" in error["message"]
+        assert listed.read_text() == before
 
 
 def test_an_agent_starts_on_a_full_disk_and_stores_what_it_has_heard_once_there_is_room(

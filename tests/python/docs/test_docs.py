@@ -8,6 +8,8 @@ import os
 import shlex
 import shutil
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -62,7 +64,10 @@ def name(page):
 @pytest.fixture(scope="module")
 def lab(tmp_path_factory):
     """The README's local cluster, which all other pages share."""
-    with Cluster(tmp_path_factory.mktemp("lab")) as cluster:
+    cluster = Cluster(tmp_path_factory.mktemp("lab"))
+    # Tasks get the PATH of the shell that has started the cluster.
+    cluster.enter = ["env", f"PATH={Path(sys.executable).parent}:{os.environ['PATH']}"]
+    with cluster:
         yield cluster
 
 

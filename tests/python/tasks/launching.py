@@ -1,12 +1,13 @@
 """Launches tasks on a cluster, and looks at them."""
 
+import json
 import os
 import shutil
 import sys
 from contextlib import suppress
 from pathlib import Path
 
-from harness import until
+from harness import golden, until
 
 TRAINER = [sys.executable, "trainer.py"]
 
@@ -16,6 +17,16 @@ def project(folder):
     folder.mkdir(exist_ok=True)
     shutil.copy(Path(__file__).with_name("trainer.py"), folder)
     return folder
+
+
+def store_host_list(cluster, folder):
+    """Gives the context in ``folder`` one host, gpu1, at a closed loopback port."""
+    cluster.zwerm("cluster", "invite", "--role", "node")
+    invitation = json.loads((folder / "context.invitations.jsonl").read_text())
+    hosts = (golden.FOLDER / "tasks-1/context.hosts.json").read_text()
+    path = folder / "context.hosts.json"
+    path.write_text(hosts.replace("AUTHORITY", invitation["authority"]))
+    return path
 
 
 class Task:

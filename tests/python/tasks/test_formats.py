@@ -5,7 +5,7 @@ import shutil
 import subprocess
 
 from harness import LIMIT, Cluster, golden, program
-from tasks.launching import Task
+from tasks.launching import Task, store_host_list
 
 STORED = golden.FOLDER / "tasks-1"
 
@@ -27,14 +27,9 @@ def test_stored_tasks_are_taken_up(tmp_path):
 
 
 def test_a_stored_list_of_hosts_is_read(tmp_path):
-    """Its one host is at a closed loopback port."""
     cluster = Cluster(tmp_path)
     cluster.zwerm("cluster", "init", "lab", "--address", "127.0.0.1:2")
-    cluster.zwerm("cluster", "invite", "--role", "node")
-    invitation = json.loads((tmp_path / "context.invitations.jsonl").read_text())
-    hosts = (STORED / "context.hosts.json").read_text()
-    hosts = hosts.replace("AUTHORITY", invitation["authority"])
-    (tmp_path / "context.hosts.json").write_text(hosts)
+    store_host_list(cluster, tmp_path)
     assert cluster.zwerm("down", status=None)["error"]["message"].startswith("gpu1: ")
 
 

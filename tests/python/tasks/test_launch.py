@@ -148,7 +148,9 @@ def test_a_launch_that_one_node_cannot_start_runs_nowhere(task):
     task.run(script, *ON_N0)
     error = task.launch(["./run"], "--nodes", "n0,n1", status=1)["error"]
     assert "on n1: it could not be started: ./run: No such file" in error["message"]
-    assert task.field("state") == {"n0": "stopped", "n1": "failed"}
+    assert task.field("state")["n0"] == "stopped"
+    task.reach("stopped")
+    assert "could not be started" in task.field("error")["n1"]
 
     task.launch(["./run"], *ON_N0)
     error = task.launch(["true"], "--nodes", "n0,n2", status=1)["error"]

@@ -143,7 +143,7 @@ impl Installation {
             .await
             .context("its agent does not answer")??
         {
-            Reply::Introduced { listening, dials } => Ok((listening, dials)),
+            Reply::Introduced { listening, dials } => Ok((listening.parse()?, dials)),
             _ => bail!("its agent gave an answer to another request"),
         }
     }

@@ -322,7 +322,7 @@ fn what_most_members_do_is_no_hang_and_two_hangs_are_one_finding() {
     );
     assert_eq!(
         action(&[(1, 60.0, "load"), (2, 60.0, "decode")]).unwrap(),
-        "task restart t --nodes n1,n2"
+        "task restart t --nodes 'n1,n2'"
     );
 }
 

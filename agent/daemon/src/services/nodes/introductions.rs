@@ -39,7 +39,7 @@ impl LocalSession for Introductions {
             };
             let dials = join_all(addresses.into_iter().take(MAX_ADDRESSES).map(dial)).await;
             Ok(Reply::Introduced {
-                listening: self.cluster.listening,
+                listening: self.cluster.listening.to_string(),
                 dials,
             }
             .into())
