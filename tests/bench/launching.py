@@ -15,6 +15,12 @@ from teams import Target
 
 NODES = 16
 REPEATS = 15
+# Each fault of the trainer, the kind of its finding, and words that this must have.
+FAULTS = [
+    ("raise", "task_restarted", "bad batch"),
+    ("hang", "trainer_hung", "wait_for_data"),
+    ("native", "trainer_hung", "decode_image"),
+]
 
 
 def seconds(work: Callable[[], Any]) -> float:
@@ -58,23 +64,22 @@ def from_bare_hosts(folder: Path) -> float:
     return up + launch + first_round
 
 
+def await_finding(cluster: Cluster, kind: str, cause: str) -> None:
+    until(lambda: any(cause in found["text"] for found in cluster.findings(kind)))
+
+
 def naming_faults(folder: Path) -> list[float]:
-    """From each fault until ``zwerm why`` names its exception or its function."""
+    """From each fault until ``zwerm why`` has its finding, which names its cause."""
     taken = []
     with Cluster(folder / "faults", nodes=3) as cluster:
         task = Task(cluster, cluster.run, project(folder / "project"))
         task.launch([sys.executable, "trainer.py"])
-        signs = {
-            "raise": "bad batch",
-            "hang": "wait_for_data",
-            "native": "decode_image",
-        }
-        for fault, sign in signs.items():
+        for fault, kind, cause in FAULTS:
             task.await_round_of("n0", "n1", "n2")
             path = task.folder("n1") / fault
             began = time.monotonic()
             path.touch()
-            until(lambda sign=sign: sign in cluster.text("why"))
+            await_finding(cluster, kind, cause)
             taken.append(time.monotonic() - began)
             if fault != "raise":
                 task.do("restart", "--nodes", "n1")

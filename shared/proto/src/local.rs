@@ -7,7 +7,6 @@
 //!
 //! Start at [`Request`] and [`Reply`].
 
-
 use serde::{Deserialize, Serialize};
 use zwerm_core::averaging::{
     Gathered, Lineage, MemberRole, MemberStatus, Relation, Resume, StepChange, StepOptions,

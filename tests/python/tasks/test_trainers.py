@@ -125,6 +125,14 @@ def test_a_stop_keeps_every_round_and_leaves_no_alarm(own_task, own_cluster):
     assert int(joined.split()[-1]) >= max(reached, 1)
 
 
+def test_a_launch_on_fewer_nodes_says_whom_it_waits_for(own_task, own_cluster):
+    train(own_task, ("n0", "n1"))
+    own_task.do("stop")
+    own_task.launch(TRAINER, "--nodes", "n0")
+    (finding,) = until(lambda: of_run(own_cluster, "long_wait"), "the finding")
+    assert "for n1 to start again" in finding["text"]
+
+
 def test_a_stop_asks_before_it_loses_rounds(own_task, own_cluster):
     task = own_task
     train(task, ("n0", "n1"))

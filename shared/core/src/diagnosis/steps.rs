@@ -199,6 +199,7 @@ fn describe(
     let nodes = BTreeSet::from_iter(who.iter().map(|member| member.node()));
     let are_agents_up = nodes.iter().all(|node| cluster.is_up(node));
     let awaits_a_step = run.trains() || wait.kind == WaitKind::Members;
+    let is_awaited = |member: &RunMember| who.contains(&&member.status.name);
     let named = list(who);
     let flag = format!("--run {}", shell_word(run.name.as_str()));
     let text = wait.text.clone();
@@ -227,7 +228,7 @@ fn describe(
             format!("the trainer of {named} to hand over its tensors"),
             format!("it does so when it calls result(); {cancel}"),
         ),
-        WaitKind::Members if who.is_empty() => (
+        WaitKind::Members if are_agents_up && !run.live().any(is_awaited) => (
             text,
             format!("start the missing trainers under this run's name; {cancel}"),
         ),

@@ -197,7 +197,12 @@ impl View for OverviewView {
         self.draw_runs(frame, runs_area, context, &runs);
         let inside = panel(frame, training_area, theme, "Training");
         training::draw_summary(frame, inside, context, cluster_state);
-        let inside = panel(frame, services_area, theme, "Models, stores and jobs");
+        let inside = panel(
+            frame,
+            services_area,
+            theme,
+            "Tasks, models, stores and jobs",
+        );
         lines(frame, inside, theme, &services);
         let inside = panel(frame, events_area, theme, "Latest events");
         log::draw_latest_events(frame, inside, context);
